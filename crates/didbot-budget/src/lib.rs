@@ -27,7 +27,7 @@ pub use call::Call;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::batch::count_writes;
-    pub use crate::bucket::{Bucket, HOUR, Micros, Rate, SECOND};
+    pub use crate::bucket::{Bucket, DAY, HOUR, Micros, Rate, SECOND};
     pub use crate::check::{Finding, Findings};
     pub use crate::path::{BUDGET_PATH, BUILT_IN_ROUTES, is_budget_path};
     pub use crate::rules::{Cost, Oversize, Route, Rules, limit};

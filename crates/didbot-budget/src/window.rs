@@ -1,4 +1,4 @@
-//! Sliding windows: at most so many calls in any period, with no saving up.
+//! Sliding windows: at most so much in any period, with no saving up.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -17,35 +17,85 @@ pub struct Window {
     pub scope: Option<Box<str>>,
 }
 
-/// The slots that are taken in one window, as the moments at which they come free, earliest first.
+/// What was spent in one window: a sliding window log.
+///
+/// Each entry is an amount and the moment at which it expires, earliest first. Amounts that expire
+/// together share an entry, so a caller that rounds those moments bounds the log's length.
 #[derive(Clone, Debug, Default)]
-pub struct WindowLog(VecDeque<Micros>);
+pub struct WindowLog {
+    entries: VecDeque<(Micros, u64)>,
+    /// The sum of `entries`, expired ones too.
+    total: u128,
+}
 
 impl WindowLog {
-    /// How long until a slot is free, or `None` if one is.
-    pub fn wait(&self, window: &Window, now: Micros) -> Option<Micros> {
-        let free_at = self.0[self.0.len().checked_sub(window.limit as usize)?];
-        (free_at > now).then(|| free_at - now)
+    /// When an amount that is spent `now` expires in a window of ops or bytes. Its time is rounded
+    /// up to a hundredth of the period, so the log has at most 101 live entries.
+    pub fn rounded_expiry(period: Micros, now: Micros) -> Micros {
+        now.next_multiple_of(period.div_ceil(100)).saturating_add(period)
     }
 
-    /// Takes a slot, and returns when it comes free.
-    pub fn take(&mut self, window: &Window, now: Micros) -> Micros {
-        while self.0.pop_front_if(|free_at| *free_at <= now).is_some() {}
-        let free_at = now.saturating_add(window.period).max(self.idle_at());
-        self.0.push_back(free_at);
-        free_at
+    /// How long until `amount` more fits within `limit`, or `None` if it does now.
+    /// `amount` must be within the limit.
+    pub fn wait(&self, limit: u64, amount: u64, now: Micros) -> Option<Micros> {
+        let mut excess = (self.total + u128::from(amount)).saturating_sub(limit.into());
+        if amount == 0 || excess == 0 {
+            return None;
+        }
+        let (expiry, _) = self.entries.iter().find(|(_, freed)| {
+            excess = excess.saturating_sub((*freed).into());
+            excess == 0
+        })?;
+        (*expiry > now).then(|| expiry - now)
     }
 
-    /// Frees the slot for which [`take`](Self::take) returned `free_at`, if it is still there.
-    pub fn give_back(&mut self, free_at: Micros) {
-        if let Ok(index) = self.0.binary_search(&free_at) {
-            self.0.remove(index);
+    /// What is left of `limit`.
+    pub fn remaining(&self, limit: u64, now: Micros) -> u64 {
+        let expired = self.entries.iter().take_while(|(expiry, _)| *expiry <= now);
+        let used = self.total - expired.map(|(_, amount)| u128::from(*amount)).sum::<u128>();
+        u128::from(limit).saturating_sub(used) as u64
+    }
+
+    /// Counts `amount` until `expiry`, and forgets what has expired by `now`.
+    pub fn add(&mut self, amount: u64, expiry: Micros, now: Micros) {
+        while let Some((_, freed)) = self.entries.pop_front_if(|(expiry, _)| *expiry <= now) {
+            self.total -= u128::from(freed);
+        }
+        let place = match self.entries.back() {
+            Some((last, _)) if *last >= expiry => self.find(expiry),
+            _ => Err(self.entries.len()),
+        };
+        let index = place.unwrap_or_else(|index| {
+            // Most logs never hold a second entry, and there may be very many logs.
+            self.entries.reserve_exact(usize::from(index == 0));
+            self.entries.insert(index, (expiry, 0));
+            index
+        });
+        let counted = &mut self.entries[index].1;
+        let amount = amount.min(u64::MAX - *counted);
+        *counted += amount;
+        self.total += u128::from(amount);
+    }
+
+    /// Takes back an amount that was added with this `expiry`, if it is still there.
+    pub fn remove(&mut self, amount: u64, expiry: Micros) {
+        let Ok(index) = self.find(expiry) else { return };
+        let counted = &mut self.entries[index].1;
+        let amount = amount.min(*counted);
+        *counted -= amount;
+        self.total -= u128::from(amount);
+        if *counted == 0 {
+            self.entries.remove(index);
         }
     }
 
-    /// The moment from which every slot is free.
+    /// The moment from which it is empty.
     pub fn idle_at(&self) -> Micros {
-        self.0.back().copied().unwrap_or(0)
+        self.entries.back().map_or(0, |(expiry, _)| *expiry)
+    }
+
+    fn find(&self, expiry: Micros) -> Result<usize, usize> {
+        self.entries.binary_search_by_key(&expiry, |(expiry, _)| *expiry)
     }
 }
 
@@ -53,33 +103,39 @@ impl WindowLog {
 mod tests {
     use super::*;
 
-    fn two_in_100() -> Window {
-        Window { name: "w".into(), limit: 2, period: 100, scope: None }
+    #[test]
+    fn a_call_waits_until_enough_has_expired() {
+        let mut log = WindowLog::default();
+        log.add(3, 110, 10);
+        assert_eq!((log.wait(5, 2, 10), log.wait(5, 3, 10)), (None, Some(100)));
+        log.add(2, 150, 50);
+        assert_eq!([1, 3, 4].map(|it| log.wait(5, it, 109)), [Some(1), Some(1), Some(41)]);
+        assert_eq!((log.wait(5, 3, 110), log.wait(1, 0, 50)), (None, None));
+        assert_eq!([109, 110, 150].map(|now| log.remaining(5, now)), [0, 3, 5]);
+        log.add(1, 210, 110);
+        assert_eq!((log.entries.len(), log.total, log.idle_at()), (2, 3, 210));
     }
 
     #[test]
-    fn a_slot_comes_free_one_period_after_it_was_taken() {
-        let (window, mut log) = (two_in_100(), WindowLog::default());
-        assert_eq!(log.take(&window, 10), 110);
-        assert_eq!(log.wait(&window, 10), None);
-        log.take(&window, 50);
-        assert_eq!(log.wait(&window, 60), Some(50));
-        assert_eq!(log.wait(&window, 109), Some(1));
-        assert_eq!(log.wait(&window, 110), None);
-        log.take(&window, 110);
-        assert_eq!(log.wait(&window, 110), Some(40));
-        assert_eq!((log.0.len(), log.idle_at()), (2, 210));
+    fn only_what_was_added_is_taken_back() {
+        let mut log = WindowLog::default();
+        log.add(1, 100, 0);
+        log.add(1, 220, 100);
+        log.add(2, 200, 100);
+        log.remove(1, 100);
+        assert_eq!(log.wait(3, 1, 120), Some(80));
+        log.remove(9, 220);
+        assert_eq!((log.remaining(3, 120), log.idle_at()), (1, 200));
     }
 
     #[test]
-    fn only_the_slot_that_was_taken_is_given_back() {
-        let (window, mut log) = (two_in_100(), WindowLog::default());
-        let expired = log.take(&window, 0);
-        let held = log.take(&window, 100);
-        log.take(&window, 120);
-        log.give_back(expired);
-        assert_eq!(log.wait(&window, 120), Some(80));
-        log.give_back(held);
-        assert_eq!(log.wait(&window, 120), None);
+    fn rounded_times_bound_the_length() {
+        let mut log = WindowLog::default();
+        for now in 0..5_000 {
+            log.add(u64::MAX / 4, WindowLog::rounded_expiry(1_000, now), now);
+            assert!(log.entries.len() <= 101);
+        }
+        let expiries = [0, 1, 10].map(|now| WindowLog::rounded_expiry(1_000, now));
+        assert_eq!(expiries, [1_000, 1_010, 1_010]);
     }
 }

@@ -33,10 +33,10 @@ impl RemoteBucket {
         while let Some((at, cost)) = self.trips.pop_front_if(|(at, _)| *at <= now) {
             self.arrived.charge(&self.rate, at, cost);
             self.own.charge(&self.rate, at, cost);
-            self.under_way -= self.rate.drops(cost);
+            self.under_way -= self.rate.scaled(cost);
         }
         while self.untold.pop_front_if(|(until, _)| *until < now).is_some() {}
-        self.arrived.lack(&self.rate, now)
+        self.arrived.deficit(&self.rate, now)
     }
 
     /// The least time that it takes to pay `cost`, which may be more than a burst.
@@ -56,13 +56,13 @@ impl RemoteBucket {
     pub(super) fn spend(&mut self, now: Micros, margin: Micros, cost: u64) {
         self.trips.push_back((now + margin, cost));
         self.untold.push_back((now + 2 * margin, cost));
-        self.under_way += self.rate.drops(cost);
+        self.under_way += self.rate.scaled(cost);
     }
 
     /// Takes back the booking of a refused call, less what has been refilled since.
     pub(super) fn give_back(&mut self, now: Micros, cost: u64) {
-        let drops = self.rate.drops(cost);
-        let arrived = self.settle(now).min(self.own.lack(&self.rate, now)).min(drops);
+        let drops = self.rate.scaled(cost);
+        let arrived = self.settle(now).min(self.own.deficit(&self.rate, now)).min(drops);
         // Either may be that call. A trip that is kept is refilled later, which is the safe side.
         if arrived < drops
             && let Some(trip) = self.trips.iter().position(|&(_, booked)| booked == cost)
@@ -94,12 +94,12 @@ impl RemoteBucket {
         let known = self.settle(now);
         if rate != self.rate || remaining.is_some() {
             let lack = remaining.map_or(known, |left| {
-                let told = rate.drops(rate.burst.saturating_sub(left));
-                let untold: u128 = self.untold.iter().map(|&(_, cost)| rate.drops(cost)).sum();
+                let told = rate.scaled(rate.burst.saturating_sub(left));
+                let untold: u128 = self.untold.iter().map(|&(_, cost)| rate.scaled(cost)).sum();
                 known.clamp(told, told + untold.saturating_sub(self.under_way))
             });
             // The server may have counted what is under way already, but never goes below empty.
-            let most = rate.drops(rate.burst).saturating_sub(self.under_way);
+            let most = rate.scaled(rate.burst).saturating_sub(self.under_way);
             self.arrived = Bucket { full_at: rate.refilled(now) + lack.min(most) };
             (self.rate, self.own) = (rate, Bucket::default());
         }

@@ -57,7 +57,9 @@ impl Gate {
     pub(super) fn opens_at(&mut self, now: Micros, cost: u64) -> Option<Micros> {
         let at = match &mut self.tally {
             Tally::Bucket(bucket) => bucket.opens_at(now, cost),
-            Tally::Window { window, log, .. } => now + log.wait(window, now).unwrap_or(0),
+            Tally::Window { window, log, .. } => {
+                now + log.wait(window.limit.into(), 1, now).unwrap_or(0)
+            }
             Tally::InFlight { probe: Probe::Out(_), .. } => return None,
             Tally::InFlight { cap, count, .. } => (count < cap).then_some(now)?,
         };
@@ -81,10 +83,7 @@ impl Gate {
             Tally::Bucket(bucket) => bucket.spend(now, margin, cost),
             Tally::Window { window, log, spread_until } => {
                 let period = window.period.saturating_add(margin);
-                log.take(
-                    &Window { period, scope: None, name: window.name.clone(), ..*window },
-                    now,
-                );
+                log.add(1, now.saturating_add(period).max(log.idle_at()), now);
                 if now < *spread_until {
                     self.held_until = now.saturating_add(period / Micros::from(window.limit));
                 }
@@ -124,7 +123,7 @@ impl Gate {
             Tally::Window { window, log, spread_until } => {
                 *spread_until = self.held_until.saturating_add(window.period);
                 if named {
-                    log.give_back(log.idle_at());
+                    log.remove(1, log.idle_at());
                 }
             }
             Tally::InFlight { probe, .. } => *probe = Probe::Due,

@@ -62,7 +62,7 @@ impl Style {
     #[inline]
     pub(super) fn of_ops(self, ops: impl FnOnce() -> Option<OpsLeft>) -> Option<RateLimit> {
         let OpsLeft { rate, lack } = self.is_atproto.then(ops)??;
-        let span = rate.time_for(rate.drops(rate.burst));
+        let span = rate.time_for(rate.scaled(rate.burst));
         Some(RateLimit::new(rate.burst, rate.remaining(lack), rate.time_for(lack), span))
     }
 

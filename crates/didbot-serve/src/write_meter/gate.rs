@@ -94,7 +94,7 @@ impl Gate {
 
     fn out_of_calls(&self, lane: &Lane, now: Micros) -> Option<Over> {
         let rate = self.rate.as_ref()?;
-        Over::bucket(limit::CALLS, rate, lane.calls.lack(rate, now), 1)
+        Over::bucket(limit::CALLS, rate, lane.calls.deficit(rate, now), 1)
     }
 
     fn idle_at(&self, lane: &Lane) -> Micros {

@@ -115,7 +115,7 @@ impl WriteMeter {
             return Budget::from_parts(Arc::new(rules), None, self.0.is_enforced);
         };
         let (ops, bytes) = (payer.allowance.ops, payer.allowance.bytes);
-        let buckets = match self.0.store.lack(payer).await {
+        let buckets = match self.0.store.deficit(payer).await {
             Some([ops_lack, bytes_lack]) => [(ops, ops_lack), (bytes, bytes_lack)]
                 .map(|(rate, lack)| told(rate).with_remaining(rate.remaining(lack))),
             None => [ops, bytes].map(told),

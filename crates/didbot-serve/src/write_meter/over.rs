@@ -28,7 +28,7 @@ impl Over {
             cost,
             left: rate.remaining(lack),
             size: rate.burst,
-            span: rate.time_for(rate.drops(rate.burst)),
+            span: rate.time_for(rate.scaled(rate.burst)),
         })
     }
 

@@ -54,7 +54,7 @@ impl RefusalLog {
     fn take_turn(&self) -> Option<u64> {
         let now = self.clock.now();
         let mut quota = self.quota.lock().unwrap_or_else(PoisonError::into_inner);
-        if EVENTS.wait(quota.events.lack(&EVENTS, now), 1).is_some() {
+        if EVENTS.wait(quota.events.deficit(&EVENTS, now), 1).is_some() {
             quota.unlogged += 1;
             return None;
         }

@@ -11,7 +11,7 @@ use didbot_config::{
 use super::{
     Bill, Receipt, Store,
     memory::Memory,
-    shared::{Claim, Failed, Shared},
+    redis::{Claim, Failed, Shared},
 };
 use crate::write_meter::{allowances::Payer, clock::Clock, over::Over, refusal::Cause};
 
@@ -51,7 +51,7 @@ impl Store {
     }
 
     pub(super) async fn lack_shared(&self, shared: &Shared, payer: Payer<'_>) -> Option<[u128; 2]> {
-        shared.lack(payer).await.ok().or_else(|| Some(self.fallback(shared)?.lack(payer)))
+        shared.deficit(payer).await.ok().or_else(|| Some(self.fallback(shared)?.deficit(payer)))
     }
 
     fn fallback(&self, shared: &Shared) -> Option<&Memory> {

@@ -68,7 +68,7 @@ impl Memory {
         ledger.set_tabs([ops, bytes]);
         drop(ledger);
         paid();
-        let ops_lack = ops.bucket.lack(&allowance.ops, now);
+        let ops_lack = ops.bucket.deficit(&allowance.ops, now);
         Ok(Receipt { key, ops_lack, claim: super::Claim::Local(Claim { cost, marks, slots }) })
     }
 
@@ -88,11 +88,11 @@ impl Memory {
         ops.refund(&allowance.ops, now, cost.ops, &marks[0]);
         bytes.refund(&allowance.bytes, now, cost.bytes, &marks[1]);
         ledger.set_tabs([ops, bytes]);
-        ops.bucket.lack(&allowance.ops, now)
+        ops.bucket.deficit(&allowance.ops, now)
     }
 
-    pub(super) fn lack(&self, Payer { key, allowance, .. }: Payer<'_>) -> [u128; 2] {
-        self.table.read(key, |ledger, now| lack(ledger, allowance, now))
+    pub(super) fn deficit(&self, Payer { key, allowance, .. }: Payer<'_>) -> [u128; 2] {
+        self.table.read(key, |ledger, now| deficit(ledger, allowance, now))
     }
 
     #[cfg(feature = "redis")]
@@ -121,11 +121,11 @@ impl Memory {
         now: Micros,
     ) -> Option<Over> {
         let windows = ledger.windows().and_then(|it| it.check(slots, &self.rules, now));
-        Over::longer(bill.over(lack(ledger, bill.payer.allowance, now)), windows)
+        Over::longer(bill.over(deficit(ledger, bill.payer.allowance, now)), windows)
     }
 }
 
-fn lack(ledger: &Ledger, allowance: &Allowance, now: Micros) -> [u128; 2] {
+fn deficit(ledger: &Ledger, allowance: &Allowance, now: Micros) -> [u128; 2] {
     let [ops, bytes] = ledger.tabs();
-    [ops.bucket.lack(&allowance.ops, now), bytes.bucket.lack(&allowance.bytes, now)]
+    [ops.bucket.deficit(&allowance.ops, now), bytes.bucket.deficit(&allowance.bytes, now)]
 }

@@ -5,7 +5,7 @@ mod fallback;
 mod ledger;
 mod memory;
 #[cfg(feature = "redis")]
-mod shared;
+mod redis;
 mod tab;
 mod windows;
 
@@ -53,7 +53,7 @@ pub(super) struct Receipt {
 enum Claim {
     Local(memory::Claim),
     #[cfg(feature = "redis")]
-    Shared(Box<shared::Claim>),
+    Shared(Box<redis::Claim>),
 }
 
 /// The shared store's futures are boxed, so that they do not make those of memory larger.
@@ -61,7 +61,7 @@ pub(super) struct Store {
     /// With a shared store, it is used only while that is down.
     memory: Memory,
     #[cfg(feature = "redis")]
-    shared: Option<Box<shared::Shared>>,
+    shared: Option<Box<redis::Shared>>,
 }
 
 impl Store {
@@ -123,12 +123,12 @@ impl Store {
     }
 
     /// The drops that the ops bucket and the bytes bucket lack, if that can be known.
-    pub(super) async fn lack(&self, payer: Payer<'_>) -> Option<[u128; 2]> {
+    pub(super) async fn deficit(&self, payer: Payer<'_>) -> Option<[u128; 2]> {
         #[cfg(feature = "redis")]
         if let Some(shared) = &self.shared {
             return Box::pin(self.lack_shared(shared, payer)).await;
         }
-        Some(self.memory.lack(payer))
+        Some(self.memory.deficit(payer))
     }
 
     /// The accounts that have an entry in this process's memory.

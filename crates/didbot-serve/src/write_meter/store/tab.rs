@@ -33,7 +33,7 @@ impl Tab {
 
     #[inline]
     pub(super) fn can_pay(&self, rate: &Rate, now: Micros, cost: u64) -> bool {
-        rate.shortfall(self.bucket.lack(rate, now), cost) == 0
+        rate.shortfall(self.bucket.deficit(rate, now), cost) == 0
     }
 
     #[inline]
@@ -44,7 +44,8 @@ impl Tab {
 
     pub(super) fn refund(&mut self, rate: &Rate, now: Micros, cost: u64, mark: &Mark) {
         let others = self.refunded.wrapping_sub(mark.refunded);
-        let drops = rate.drops(cost).min({ mark.bucket }.lack(rate, now).saturating_sub(others));
+        let drops =
+            rate.scaled(cost).min({ mark.bucket }.deficit(rate, now).saturating_sub(others));
         if drops > 0 {
             self.lowest = self.lowest.max(self.bucket);
             self.refunded = self.refunded.wrapping_add(drops);
@@ -55,7 +56,7 @@ impl Tab {
     /// Whether it is full, and no refund can give anything back.
     #[inline]
     pub(super) fn is_idle(&self, rate: &Rate, now: Micros) -> bool {
-        self.bucket.max(self.lowest).lack(rate, now) == 0
+        self.bucket.max(self.lowest).deficit(rate, now) == 0
     }
 }
 

@@ -46,7 +46,7 @@ impl Windows {
         let over = |slot: &Slot| {
             let window = &rules.windows()[slot.window];
             let (_, log) = self.0.get(slot.scope)?.iter().find(|(it, _)| *it == slot.window)?;
-            Some(Over::window(window, log.wait(window, now)?))
+            Some(Over::window(window, log.wait(window.limit.into(), 1, now)?))
         };
         slots.iter().map(over).chain([crowded]).fold(None, Over::longer)
     }
@@ -54,13 +54,14 @@ impl Windows {
     pub(super) fn take(&mut self, slots: &mut [Slot], rules: &Rules, now: Micros) {
         for slot in slots {
             let window = &rules.windows()[slot.window];
-            self.update(*slot, |log| slot.free_at = log.take(window, now));
+            slot.free_at = now.saturating_add(window.period);
+            self.update(*slot, |log| log.add(1, slot.free_at, now));
         }
     }
 
     pub(super) fn give_back(&mut self, slots: &[Slot], now: Micros) {
         for slot in slots.iter().filter(|slot| slot.free_at > now) {
-            self.update(*slot, |log| log.give_back(slot.free_at));
+            self.update(*slot, |log| log.remove(1, slot.free_at));
         }
     }
 

@@ -66,7 +66,7 @@ impl Shared {
             return self.over(bill, &answer).map(Err).ok_or(Failed);
         }
         let allowance = *bill.payer.allowance;
-        let [ops_lack, _] = answer.lack(&allowance);
+        let [ops_lack, _] = answer.deficit(&allowance);
         let claim = Claim { key, request: request.refund(&answer), allowance };
         Ok(Ok(Receipt { key: bill.payer.key, ops_lack, claim: super::Claim::Shared(claim.into()) }))
     }
@@ -77,12 +77,12 @@ impl Shared {
     }
 
     pub(super) async fn refund(&self, claim: &Claim) -> Result<u128, Failed> {
-        Ok(self.ask(&claim.key, Verb::Refund, &claim.request).await?.lack(&claim.allowance)[0])
+        Ok(self.ask(&claim.key, Verb::Refund, &claim.request).await?.deficit(&claim.allowance)[0])
     }
 
-    pub(super) async fn lack(&self, payer: Payer<'_>) -> Result<[u128; 2], Failed> {
+    pub(super) async fn deficit(&self, payer: Payer<'_>) -> Result<[u128; 2], Failed> {
         let (key, request) = (self.key(payer), Request::free(payer.allowance));
-        Ok(self.ask(&key, Verb::Peek, &request).await?.lack(payer.allowance))
+        Ok(self.ask(&key, Verb::Peek, &request).await?.deficit(payer.allowance))
     }
 
     fn key(&self, payer: Payer<'_>) -> String {
@@ -98,7 +98,7 @@ impl Shared {
     /// The limit with the longest wait, among those that cannot pay.
     fn over(&self, bill: &Bill<'_>, answer: &Answer) -> Option<Over> {
         Over::longer(
-            bill.over(answer.lack(bill.payer.allowance)),
+            bill.over(answer.deficit(bill.payer.allowance)),
             answer.windows(bill, &self.rules),
         )
     }

@@ -92,7 +92,7 @@ impl Request {
         bytes.put_f64_le(slots as f64);
         for (rate, cost) in [(allowance.ops, cost.ops), (allowance.bytes, cost.bytes)] {
             bytes.put_f64_le(rate.refill as f64);
-            for drops in [rate.drops(rate.burst), rate.drops(cost)] {
+            for drops in [rate.scaled(rate.burst), rate.scaled(cost)] {
                 bytes.put_f64_le((drops / u128::from(rate.refill)) as u64 as f64);
                 bytes.put_f64_le((drops % u128::from(rate.refill)) as u64 as f64);
             }
@@ -143,7 +143,7 @@ impl Answer {
     }
 
     /// The drops that the ops bucket and the bytes bucket lack.
-    pub(super) fn lack(&self, Allowance { ops, bytes }: &Allowance) -> [u128; 2] {
+    pub(super) fn deficit(&self, Allowance { ops, bytes }: &Allowance) -> [u128; 2] {
         let [now, _, _, ops_at, ops_drops, _, _, bytes_at, bytes_drops] = self.numbers(self.state);
         [(ops, ops_at, ops_drops), (bytes, bytes_at, bytes_drops)]
             .map(|(rate, at, drops)| rate.refilled(at.saturating_sub(now)) + u128::from(drops))
