@@ -2,7 +2,10 @@
 
 use serde::Serialize;
 
-use crate::{settings::Settings, writes::Allowance};
+use crate::{
+    settings::{Settings, largest_body},
+    writes::Allowance,
+};
 
 /// What an op adds to the host's log, whatever the size of its record.
 const LOG_BYTES_PER_OP: u64 = 1_024;
@@ -36,10 +39,7 @@ pub struct CapacityPlan {
 impl Settings {
     /// The plan for an account with this allowance.
     pub fn plan(&self, Allowance { ops, bytes }: &Allowance) -> CapacityPlan {
-        let spec = self.rules.spec();
-        let limits = [spec.limits.max_body_bytes, spec.limits.max_blob_bytes];
-        let largest = spec.routes.values().map(|route| route.max_bytes).chain(limits).flatten();
-        let largest = largest.max().unwrap_or(0);
+        let largest = largest_body(self.rules.spec());
         let max_log = (ops.burst + ops.refill) * LOG_BYTES_PER_OP;
         let sustained_log = ops.refill * LOG_BYTES_PER_OP;
         let after_burst = self.checkpoint_log_bytes.saturating_sub(ops.burst * LOG_BYTES_PER_OP);

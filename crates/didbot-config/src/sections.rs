@@ -29,6 +29,8 @@ pub struct LimitsSection {
     pub max_body_bytes: Option<u64>,
     #[serde(deserialize_with = "size::deserialize")]
     pub max_blob_bytes: Option<u64>,
+    #[serde(deserialize_with = "size::deserialize")]
+    pub max_buffered_bytes: Option<u64>,
     pub body_timeout: Option<Time>,
     pub max_scopes: Option<u32>,
 }
@@ -40,6 +42,9 @@ pub struct CapacitySection {
     pub log_budget_bytes: Option<u64>,
     #[serde(deserialize_with = "size::deserialize")]
     pub checkpoint_log_bytes: Option<u64>,
+    #[serde(deserialize_with = "size::deserialize")]
+    pub log_bytes_per_op: Option<u64>,
+    pub logs_records: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -124,4 +129,7 @@ pub struct ProxySection {
     pub admin_listen: Option<SocketAddr>,
     pub jwt_secret_env: Option<String>,
     pub jwt_secret_file: Option<PathBuf>,
+    pub bypass_key_env: Option<String>,
+    pub state_dir: Option<PathBuf>,
+    pub keep: Option<Time>,
 }

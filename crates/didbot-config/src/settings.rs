@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use bytesize::{GIB, MIB};
+use bytesize::{GIB, KIB, MIB};
 use didbot_budget::internal::{
     CallsSpec, Findings, LimitsSpec, RouteSpec, Rules, Spec, WindowSpec,
 };
@@ -28,12 +28,18 @@ pub struct Settings {
     pub rules: Arc<Rules>,
     /// `limits.body_timeout`.
     pub body_timeout: Duration,
+    /// `limits.max_buffered_bytes`, raised to the largest body if that is more.
+    pub max_buffered_bytes: u64,
     /// `limits.max_scopes`, which `rules` has only if something is scoped.
     pub max_scopes: u32,
     /// `capacity.log_budget_bytes`.
     pub log_budget_bytes: u64,
     /// `capacity.checkpoint_log_bytes`.
     pub checkpoint_log_bytes: u64,
+    /// `capacity.log_bytes_per_op`.
+    pub log_bytes_per_op: u64,
+    /// `capacity.logs_records`.
+    pub logs_records: bool,
     /// What passes, but may not be what was meant.
     pub warnings: Findings,
 }
@@ -50,7 +56,9 @@ impl Settings {
         let max_scopes = file.limits.max_scopes.unwrap_or(10_000);
         let log_budget_bytes = file.capacity.log_budget_bytes.unwrap_or(2 * GIB);
         let spec = spec(file, max_scopes, &mut findings);
+        let max_buffered_bytes = file.limits.max_buffered_bytes.unwrap_or(256 * MIB);
         let mut settings = Self {
+            max_buffered_bytes: max_buffered_bytes.max(largest_body(&spec)),
             writes: Allowance::DEFAULT.with(&file.writes),
             accounts: BTreeMap::new(),
             rules: Arc::new(Rules::new(spec, &mut findings)),
@@ -59,6 +67,8 @@ impl Settings {
             log_budget_bytes,
             checkpoint_log_bytes: (file.capacity.checkpoint_log_bytes)
                 .unwrap_or(log_budget_bytes.div_ceil(2)),
+            log_bytes_per_op: file.capacity.log_bytes_per_op.unwrap_or(KIB),
+            logs_records: file.capacity.logs_records,
             warnings: Findings::default(),
         };
         settings.add_accounts(file, &mut findings);
@@ -134,6 +144,12 @@ impl Settings {
             }
         }
     }
+}
+
+/// The largest body that is charged.
+pub(crate) fn largest_body(spec: &Spec) -> u64 {
+    let limits = [spec.limits.max_body_bytes, spec.limits.max_blob_bytes];
+    spec.routes.values().map(|route| route.max_bytes).chain(limits).flatten().max().unwrap_or(0)
 }
 
 /// The rules in the form in which they are told to clients.
