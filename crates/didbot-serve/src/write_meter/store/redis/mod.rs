@@ -1,8 +1,6 @@
 //! The store that many processes share, on Redis or Valkey.
 
-mod link;
-mod node;
-mod session;
+mod client;
 mod wire;
 
 use std::sync::Arc;
@@ -11,14 +9,14 @@ use didbot_budget::internal::Rules;
 use didbot_config::internal::{Allowance, Findings, OnFailure, StoreSection};
 
 use self::{
-    link::Link,
+    client::Client,
     wire::{Answer, Request, Verb},
 };
 use super::{Bill, Receipt};
 use crate::write_meter::{allowances::Payer, clock::Clock, observe, over::Over};
 
 pub(super) struct Shared {
-    link: Link,
+    client: Client,
     prefix: String,
     rules: Arc<Rules>,
     /// `None` for the store's own.
@@ -44,7 +42,7 @@ impl Shared {
         rules: Arc<Rules>,
         clock: Option<Clock>,
     ) -> Result<Self, Findings> {
-        let link = Link::start(section.address()?, section).map_err(|error| {
+        let client = Client::start(section.address()?, section, wire::SOURCE).map_err(|error| {
             let mut findings = Findings::default();
             findings.add("store", format_args!("cannot start its thread: {error}"));
             findings
@@ -52,11 +50,11 @@ impl Shared {
         // So that the counter is there, at 0, before the first failure.
         observe::store_failures(0);
         let StoreSection { prefix, on_failure, .. } = section.clone();
-        Ok(Self { link, prefix, rules, clock, on_failure })
+        Ok(Self { client, prefix, rules, clock, on_failure })
     }
 
     pub(super) fn is_up(&self) -> bool {
-        self.link.is_up()
+        self.client.is_up()
     }
 
     pub(super) async fn charge(&self, bill: &Bill<'_>) -> Result<Result<Receipt, Over>, Failed> {
@@ -91,7 +89,8 @@ impl Shared {
 
     async fn ask(&self, key: &str, verb: Verb, request: &Request) -> Result<Answer, Failed> {
         let encode = || request.encode(verb, self.clock.as_ref().map(Clock::now));
-        let answer = self.link.ask(key, encode).await.and_then(|bytes| request.answer(bytes));
+        let answer =
+            self.client.run(key, &[key], encode).await.ok().and_then(|bytes| request.answer(bytes));
         answer.ok_or(Failed).inspect_err(|_| observe::store_failures(1))
     }
 

@@ -11,12 +11,9 @@
 //! amendments  refunded (2), excess (2)
 //! ```
 
-use std::sync::LazyLock;
-
 use bytes::{Buf, BufMut};
 use didbot_budget::internal::{Cost, Micros, Rules, Window};
 use didbot_config::internal::Allowance;
-use redis::Script;
 use ring::digest::{Context, SHA256};
 
 use crate::write_meter::{Account, over::Over, store::Bill};
@@ -32,7 +29,6 @@ pub(super) const SOURCE: &str = concat!(
     "end\n",
     include_str!("lua/decide.lua"),
 );
-pub(super) static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
 const NUMBER: usize = size_of::<f64>();
 const STATE: usize = 11 * NUMBER;
