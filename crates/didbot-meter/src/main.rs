@@ -3,24 +3,22 @@
 mod admin;
 mod answer;
 mod check;
+mod counters;
 mod figures;
 mod identity;
+mod init;
 mod log;
+mod output;
 mod proxy;
 mod serve;
 mod setup;
 mod upstream;
 
-use std::{
-    io::{self, Write},
-    net::SocketAddr,
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::{net::SocketAddr, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 
-const STOCK_PDS: &str = include_str!("../pds.toml");
+use crate::output::print;
 
 /// Bounds how fast each account writes to an AT Protocol PDS, in ops and in bytes.
 #[derive(Parser)]
@@ -41,8 +39,8 @@ enum Command {
     /// Meter a PDS's writes, as a reverse proxy in front of it
     ///
     /// Tokens are verified with the PDS's own secret, which is read from PDS_JWT_SECRET unless the
-    /// config names another source. RUST_LOG sets the log's level. SIGTERM and SIGINT stop it once
-    /// the requests in flight are answered.
+    /// config names another source. RUST_LOG sets the log's level. SIGTERM and SIGINT stop it: writes
+    /// that keep arriving are finished, and any other request has 3 seconds.
     Serve {
         /// The config file [default: what `init` prints]
         #[arg(long, value_name = "FILE")]
@@ -67,18 +65,10 @@ fn main() -> ExitCode {
 async fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Check { file, json } => return check::run(file.as_deref(), json),
-        Command::Init => print(STOCK_PDS)?,
+        Command::Init => print(init::STOCK_PDS)?,
         Command::Serve { config, listen, upstream } => {
-            serve::run(config.as_deref(), setup::Flags { listen, upstream }).await?;
+            return serve::run(config.as_deref(), setup::Flags { listen, upstream }).await;
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// Unlike `print!`, it does not mind a reader that has had enough, such as `head`.
-fn print(text: &str) -> io::Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => result,
-    }
 }

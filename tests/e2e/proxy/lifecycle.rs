@@ -106,3 +106,10 @@ async fn serve_warns_of_a_blob_limit_that_is_unset_or_not_the_pdss() {
     assert!(log(&stock_config(""), "104857600").contains("PDS_BLOB_UPLOAD_LIMIT is 104857600"));
     assert!(log("", "").contains("limits.max_blob_bytes: unset"));
 }
+
+#[tokio::test]
+async fn serve_warns_when_the_pds_tells_a_larger_blob_limit() {
+    let proxy = in_front_of(echo(), &stock_config("limits.max_blob_bytes = 5_000_000")).await;
+    let warning = "limits.max_blob_bytes: 5000000, but the PDS takes blobs of 52428800 bytes";
+    until("it warns", async || proxy.log().contains(warning)).await;
+}

@@ -7,6 +7,7 @@ mod fronts;
 mod lifecycle;
 mod relay;
 mod spellings;
+mod stays_up;
 #[cfg(target_os = "linux")]
 mod strain;
 mod wire;
@@ -14,7 +15,7 @@ mod writes;
 
 use std::time::Duration;
 
-use axum::Router;
+use axum::{Router, routing::get};
 use reqwest::{Client, RequestBuilder};
 use serde_json::Value;
 use tokio::{
@@ -45,6 +46,9 @@ pub async fn in_front_of(app: Router, config: &str) -> Program {
 }
 
 pub async fn stand_in(app: Router) -> String {
+    // The proxy asks this on its own, so it must not reach a test that counts requests.
+    let server = async || r#"{"blobUploadLimit":52428800}"#;
+    let app = app.route("/xrpc/com.atproto.server.describeServer", get(server));
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, app).into_future());

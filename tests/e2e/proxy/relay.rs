@@ -70,6 +70,35 @@ async fn bodies_stream_both_ways() {
 }
 
 #[tokio::test]
+async fn a_websocket_passes_in_either_version_of_http_with_what_was_sent_behind_its_head() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let proxy = Program::serve("", &format!("http://{}", listener.local_addr().unwrap()));
+    let upgrade = "connection: upgrade\r\nupgrade: websocket\r\n\r\n";
+    // It agrees to any upgrade, and then echoes.
+    tokio::spawn(async move {
+        while let Ok((mut stream, _)) = listener.accept().await {
+            assert!(stream.read(&mut [0; 4096]).await.unwrap() > 0);
+            stream.write_all(format!("HTTP/1.1 101 Go\r\n{upgrade}").as_bytes()).await.unwrap();
+            let (mut from, mut to) = stream.into_split();
+            tokio::spawn(async move { tokio::io::copy(&mut from, &mut to).await });
+        }
+    });
+
+    for version in ["1.0", "1.1"] {
+        let request = format!("GET /firehose HTTP/{version}\r\nhost: pds\r\n{upgrade}early");
+        let mut stream = wire::send(&proxy.url, &[request.as_bytes()]).await;
+        let mut seen = String::new();
+        while !seen.ends_with("early") {
+            seen.push(stream.read_u8().await.unwrap().into());
+        }
+        assert!(seen.starts_with(&format!("HTTP/{version} 101")), "{seen}");
+        assert!(seen.contains("connection: upgrade\r\nupgrade: websocket"), "{seen}");
+        stream.write_u8(7).await.unwrap();
+        assert_eq!(stream.read_u8().await.unwrap(), 7);
+    }
+}
+
+#[tokio::test]
 async fn a_target_that_the_pds_might_read_otherwise_gets_400() {
     let proxy = in_front_of(echo(), "").await;
     for (line, status) in [
@@ -111,8 +140,12 @@ async fn a_write_that_may_have_landed_is_neither_sent_again_nor_refunded() {
     // It answers a connection's first request, and hangs up on its second.
     tokio::spawn(async move {
         while let Ok((mut stream, _)) = listener.accept().await {
+            let mut request = [0; 4096];
+            assert!(stream.read(&mut request).await.unwrap() > 0);
+            if request.starts_with(b"GET /xrpc/com.atproto.server.describeServer") {
+                continue;
+            }
             count.fetch_add(1, Ordering::SeqCst);
-            assert!(stream.read(&mut [0; 4096]).await.unwrap() > 0);
             stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}").await.unwrap();
             assert!(stream.read(&mut [0; 4096]).await.unwrap() > 0);
         }

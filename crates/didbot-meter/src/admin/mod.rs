@@ -30,12 +30,6 @@ impl Admin {
         metrics: PrometheusHandle,
         workers: Vec<RuntimeMetrics>,
     ) -> Self {
-        // Prometheus sees no increase in a series' first sample, so each starts at 0.
-        metrics::counter!("didbot_proxy_unidentified_writes_total").increment(0);
-        for error in ["UpstreamFailure", "UpstreamTimeout"] {
-            metrics::counter!("didbot_proxy_upstream_failures_total", "error" => error)
-                .increment(0);
-        }
         Self { shared, metrics, workers }
     }
 

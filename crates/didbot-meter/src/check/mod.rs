@@ -8,7 +8,7 @@ use std::{path::Path, process::ExitCode};
 use didbot_config::{Config, ConfigError, internal::ProxySection};
 
 use crate::{
-    print,
+    output::print,
     setup::{Flags, Setup},
 };
 

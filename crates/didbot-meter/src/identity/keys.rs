@@ -5,20 +5,14 @@ use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 use axum_core::body::Body;
 use didbot_serve::write_meter::Account;
 use http::{HeaderMap, Request, StatusCode};
-use http_body_util::{BodyExt, Limited};
 use lru::LruCache;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::Value;
 use tokio::time::{Instant, timeout};
 
 use super::{jwt::Jwt, public_key::PublicKey};
-use crate::{
-    proxy::X_FORWARDED_FOR,
-    upstream::{Failure, Upstream},
-};
+use crate::upstream::{Failure, Upstream, X_FORWARDED_FOR, read_json};
 
 const MAX_ACCOUNTS: NonZeroUsize = NonZeroUsize::new(4096).expect("it is not 0");
-const MAX_DESCRIPTION_BYTES: usize = 1 << 20;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a key that still verifies tokens is trusted.
 const MAX_AGE: Duration = Duration::from_secs(10 * 60);
@@ -85,8 +79,5 @@ async fn fetch(
         StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND => return Ok(None),
         status => return Err(Failure::broken(format!("describeRepo answered {status}"))),
     }
-    let body = Limited::new(response.into_body(), MAX_DESCRIPTION_BYTES).collect().await;
-    let description: Value = serde_json::from_slice(&body.map_err(Failure::broken)?.to_bytes())
-        .map_err(Failure::broken)?;
-    Ok(PublicKey::from_document(did, &description["didDoc"]))
+    Ok(PublicKey::from_document(did, &read_json(response).await?["didDoc"]))
 }

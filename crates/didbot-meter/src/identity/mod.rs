@@ -13,8 +13,12 @@ mod service;
 #[cfg(test)]
 mod tests;
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::{
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
+};
 
+use axum_core::extract::FromRequestParts;
 use didbot_serve::write_meter::Account;
 use http::{header::AUTHORIZATION, request::Parts};
 
@@ -42,20 +46,48 @@ impl Identity {
     pub(crate) async fn verify(
         &self,
         request: &Parts,
-        route: Option<&str>,
+        route: &str,
         upstream: &Upstream,
     ) -> Result<Account, Rejection> {
         let (scheme, token) = credentials(request)?;
         let mut buffer = Vec::new();
         let jwt = Jwt::parse(token, &mut buffer).ok_or(Rejection::Invalid(scheme))?;
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
 
         // The PDS tells the two kinds of token apart in the same way.
-        if route == Some("uploadBlob") && scheme == Scheme::Bearer && jwt.claims.lxm.is_some() {
-            return Box::pin(service::verify(&jwt, now, request, &self.keys, upstream)).await;
+        if route == "uploadBlob" && scheme == Scheme::Bearer && jwt.claims.lxm.is_some() {
+            return Box::pin(service::verify(&jwt, now(), request, &self.keys, upstream)).await;
         }
-        access::verify(&jwt, now, scheme, &self.secret)
+        access::verify(&jwt, now(), scheme, &self.secret)
     }
+}
+
+/// The account of an access token, as an extractor for the meter's layer.
+#[derive(Clone)]
+pub(crate) struct SignedIn(Account);
+
+impl FromRequestParts<Arc<Identity>> for SignedIn {
+    type Rejection = Rejection;
+
+    async fn from_request_parts(
+        request: &mut Parts,
+        identity: &Arc<Identity>,
+    ) -> Result<Self, Rejection> {
+        let (scheme, token) = credentials(request)?;
+        let mut buffer = Vec::new();
+        let jwt = Jwt::parse(token, &mut buffer).ok_or(Rejection::Invalid(scheme))?;
+        access::verify(&jwt, now(), scheme, &identity.secret).map(Self)
+    }
+}
+
+impl From<SignedIn> for Account {
+    fn from(SignedIn(account): SignedIn) -> Self {
+        account
+    }
+}
+
+/// In Unix seconds, as a token's `exp` is.
+fn now() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }
 
 /// Reads the first `Authorization` header, as the PDS does.

@@ -1,7 +1,7 @@
 //! Why a request has no account, answered as the PDS would: clients refresh their tokens on its
 //! exact status, `error` and challenge.
 
-use axum_core::body::Body;
+use axum_core::{body::Body, response::IntoResponse};
 use http::{
     HeaderValue, Response, StatusCode,
     header::{ACCESS_CONTROL_EXPOSE_HEADERS, WWW_AUTHENTICATE},
@@ -33,8 +33,8 @@ pub(crate) enum Rejection {
     KeyUnavailable(Failure),
 }
 
-impl Rejection {
-    pub(crate) fn into_response(self) -> Response<Body> {
+impl IntoResponse for Rejection {
+    fn into_response(self) -> Response<Body> {
         let (bad_request, unauthorized) = (StatusCode::BAD_REQUEST, StatusCode::UNAUTHORIZED);
         let (status, error, challenge) = match self {
             Self::Missing => (unauthorized, "AuthMissing", None),

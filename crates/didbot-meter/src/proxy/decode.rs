@@ -15,7 +15,6 @@ use http::{
     header::{CONTENT_ENCODING, CONTENT_LENGTH, EXPECT},
 };
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use tokio::{
     io::{AsyncBufRead, AsyncRead, AsyncReadExt},
     sync::mpsc,
@@ -64,14 +63,14 @@ impl Encoding {
     }
 }
 
-pub(crate) struct Decoders {
+pub(super) struct Decoders {
     turns: Turns,
     /// Ends a giant that the meter lets by: in shadow mode, or on a route that counts no bytes.
     max_decoded_bytes: u64,
 }
 
 impl Decoders {
-    pub(crate) fn new(max_decoded_bytes: u64) -> Self {
+    pub(super) fn new(max_decoded_bytes: u64) -> Self {
         Self { turns: Turns::new(DECODERS_PER_ACCOUNT), max_decoded_bytes }
     }
 
@@ -81,7 +80,7 @@ impl Decoders {
         &self,
         account: Account,
         encoding: Encoding,
-        request: Request<Incoming>,
+        request: Request<Body>,
         handle: impl FnOnce(Request<Body>) -> F,
     ) -> Response<Body> {
         let (mut head, mut raw) = request.into_parts();
@@ -94,7 +93,8 @@ impl Decoders {
         let decode = async {
             let _turn = self.turns.wait(account).await;
             waits_to_be_asked = false;
-            let raw = StreamReader::new((&mut raw).into_data_stream().map_err(io::Error::other));
+            let raw =
+                StreamReader::new(BodyExt::into_data_stream(&mut raw).map_err(io::Error::other));
             if let Err(error) = self.pump(encoding.decoder(raw), &chunks).await {
                 chunks.send(Err(error)).await.ok();
             }

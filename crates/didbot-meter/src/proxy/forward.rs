@@ -3,39 +3,26 @@
 use axum_core::body::Body;
 use didbot_serve::write_meter::Refund;
 use http::{Request, Response, StatusCode, Version, header::UPGRADE};
-use hyper::upgrade::{self, OnUpgrade};
-use hyper_util::rt::TokioIo;
-use tokio::io::copy_bidirectional;
-use tower::BoxError;
 
-use super::{head, refund};
+use super::head;
 use crate::upstream::{Failure, Upstream};
 
 /// Marks a response as the PDS's own.
 #[derive(Clone, Copy)]
 pub(super) struct Relayed;
 
-pub(super) async fn forward(
-    upstream: &Upstream,
-    mut request: Request<Body>,
-    is_charged: bool,
-) -> Response<Body> {
-    let websocket = request.headers().contains_key(UPGRADE).then(|| upgrade::on(&mut request));
+/// A 101 keeps the PDS's end of the WebSocket in its extensions, for the caller's connection.
+pub(super) async fn forward(upstream: &Upstream, request: Request<Body>) -> Response<Body> {
+    let is_websocket = request.headers().contains_key(UPGRADE);
     let mut response = match upstream.send(request).await {
         Ok(response) => response.map(Body::new),
         Err(failure) => return failed(failure),
     };
 
-    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let Some(caller) = websocket else {
-            return failed(Failure::broken("it switched protocols unasked"));
-        };
-        tokio::spawn(tunnel(caller, upgrade::on(&mut response)));
-    } else {
+    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         head::remove_hop_by_hop(response.headers_mut());
-    }
-    if is_charged && refund::is_due(&mut response).await {
-        response.extensions_mut().insert(Refund);
+    } else if !is_websocket {
+        return failed(Failure::broken("it switched protocols unasked"));
     }
     *response.version_mut() = Version::HTTP_11;
     response.extensions_mut().insert(Relayed);
@@ -49,10 +36,4 @@ fn failed(failure: Failure) -> Response<Body> {
         response.extensions_mut().insert(Refund);
     }
     response
-}
-
-async fn tunnel(caller: OnUpgrade, pds: OnUpgrade) -> Result<(), BoxError> {
-    let (caller, pds) = tokio::try_join!(caller, pds)?;
-    copy_bidirectional(&mut TokioIo::new(caller), &mut TokioIo::new(pds)).await?;
-    Ok(())
 }

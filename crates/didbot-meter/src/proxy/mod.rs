@@ -1,61 +1,53 @@
 //! One request's way through: its head is made plain, its token verified, its body decoded, and
 //! then the meter's layer decides whether it is forwarded.
 
+mod caller;
 mod decode;
 mod forward;
 mod head;
 mod refund;
+mod shared;
 mod turns;
 
 use std::{convert::Infallible, sync::Arc};
 
-use axum_core::body::Body;
-use didbot_budget::internal::is_budget_path;
-use didbot_serve::write_meter::{WriteMeter, discard};
+use axum_core::{body::Body, response::IntoResponse};
+use didbot_serve::write_meter::discard;
 use http::{
-    HeaderValue, Method, Request, Response, StatusCode,
-    header::{ACCESS_CONTROL_ALLOW_ORIGIN, AUTHORIZATION},
-    request::Parts,
+    HeaderValue, Request, Response, StatusCode, header::ACCESS_CONTROL_ALLOW_ORIGIN, request::Parts,
 };
 use hyper::body::Incoming;
 use tower::{Layer, ServiceExt, service_fn};
 
-pub(crate) use self::{decode::Decoders, head::X_FORWARDED_FOR};
+pub(crate) use self::{caller::Caller, shared::Shared};
 use self::{
     decode::Encoding,
     forward::{Relayed, forward},
 };
-use crate::{
-    admin::History,
-    answer,
-    identity::{Identity, Rejection},
-    log::Seldom,
-    upstream::Upstream,
-};
-
-/// What the worker threads share.
-pub(crate) struct Shared {
-    pub(crate) meter: WriteMeter,
-    pub(crate) identity: Identity,
-    pub(crate) decoders: Decoders,
-    pub(crate) history: Arc<History>,
-}
+use crate::{answer, counters, identity::Rejection, log::Throttle, upstream::Upstream};
 
 /// One worker thread's proxy.
 pub(crate) struct Proxy {
-    pub(crate) shared: Arc<Shared>,
-    pub(crate) upstream: Upstream,
+    shared: Arc<Shared>,
+    upstream: Upstream,
 }
 
 impl Proxy {
+    pub(crate) fn new(shared: Arc<Shared>) -> Self {
+        Self { upstream: shared.connect(), shared }
+    }
+
     pub(crate) async fn handle(
-        &'static self,
+        &self,
         request: Request<Incoming>,
-        peer: &HeaderValue,
+        caller: &Arc<Caller>,
     ) -> Response<Body> {
         let (mut head, body) = request.into_parts();
-        let mut response = match head::prepare(&mut head, peer) {
-            Ok(()) => self.identify(head, body).await,
+        let mut response = match head::prepare(&mut head, &caller.address) {
+            Ok(()) => match self.shared.meter.route(&head.method, head.uri.path()) {
+                Some(route) => self.write(route, head, body, caller).await,
+                None => self.pass(Request::from_parts(head, body)).await,
+            },
             Err(reason) => {
                 discard(Request::from_parts(head, body));
                 answer::error(StatusCode::BAD_REQUEST, "InvalidRequest", reason)
@@ -70,30 +62,41 @@ impl Proxy {
         response
     }
 
-    async fn identify(&'static self, mut head: Parts, body: Incoming) -> Response<Body> {
-        let Shared { meter, identity, decoders, .. } = &*self.shared;
-        let route = meter.route(&head.method, head.uri.path());
-
-        if route.is_some() || asks_for_own_budget(&head) {
-            match identity.verify(&head, route, &self.upstream).await {
-                Ok(account) => {
-                    if let Some(encoding) = route.and_then(|_| Encoding::of(&head.headers)) {
-                        head.extensions.insert(account.clone());
-                        let request = Request::from_parts(head, body);
-                        let metered = |request| self.meter(request, true);
-                        return Box::pin(decoders.run(account, encoding, request, metered)).await;
-                    }
-                    head.extensions.insert(account);
-                }
-                Err(rejection) => return Box::pin(self.reject(head, body, route, rejection)).await,
-            }
-        }
-        self.meter(Request::from_parts(head, Body::new(body)), route.is_some()).await
+    /// Forwards a request that is not a write, unless it asks for the budget: the layer answers that.
+    async fn pass(&self, request: Request<Incoming>) -> Response<Body> {
+        let pds = service_fn(|request| async {
+            Ok::<_, Infallible>(forward(&self.upstream, request).await)
+        });
+        let Ok(response) = self.shared.read_layer.layer(pds).oneshot(request).await;
+        response
     }
 
-    async fn meter(&'static self, request: Request<Body>, is_write: bool) -> Response<Body> {
-        let pds = service_fn(move |request| async move {
-            Ok::<_, Infallible>(forward(&self.upstream, request, is_write).await)
+    async fn write(
+        &self,
+        route: &str,
+        mut head: Parts,
+        body: Incoming,
+        caller: &Arc<Caller>,
+    ) -> Response<Body> {
+        let account = match self.shared.identity.verify(&head, route, &self.upstream).await {
+            Ok(account) => account,
+            Err(rejection) => return Box::pin(self.reject(route, head, body, rejection)).await,
+        };
+        let (_in_flight, body) = caller.start_write(body);
+        let Some(encoding) = Encoding::of(&head.headers) else {
+            head.extensions.insert(account);
+            return self.meter(Request::from_parts(head, body)).await;
+        };
+        head.extensions.insert(account.clone());
+        let (request, metered) = (Request::from_parts(head, body), |request| self.meter(request));
+        Box::pin(self.shared.decoders.run(account, encoding, request, metered)).await
+    }
+
+    async fn meter(&self, request: Request<Body>) -> Response<Body> {
+        let pds = service_fn(|request| async {
+            let mut response = forward(&self.upstream, request).await;
+            refund::mark_if_due(&mut response).await;
+            Ok::<_, Infallible>(response)
         });
         let Ok(response) = self.shared.meter.layer().layer(pds).oneshot(request).await;
         response
@@ -101,31 +104,23 @@ impl Proxy {
 
     async fn reject(
         &self,
+        route: &str,
         head: Parts,
         body: Incoming,
-        route: Option<&str>,
         rejection: Rejection,
     ) -> Response<Body> {
-        static LOG: Seldom = Seldom::new();
+        static LOG: Throttle = Throttle::new();
 
+        counters::unidentified_writes().increment(1);
+        self.shared.history.record_unidentified();
+        if LOG.is_due() {
+            tracing::info!(route, reason = %rejection, "a write has no verified account");
+        }
         let request = Request::from_parts(head, Body::new(body));
-        if let Some(route) = route {
-            metrics::counter!("didbot_proxy_unidentified_writes_total").increment(1);
-            self.shared.history.record_unidentified();
-            if LOG.is_due() {
-                tracing::info!(route, reason = %rejection, "a write has no verified account");
-            }
-            if !self.shared.meter.is_enforced() {
-                return forward(&self.upstream, request, false).await;
-            }
+        if !self.shared.meter.is_enforced() {
+            return forward(&self.upstream, request).await;
         }
         discard(request);
         rejection.into_response()
     }
-}
-
-fn asks_for_own_budget(head: &Parts) -> bool {
-    head.method == Method::GET
-        && is_budget_path(head.uri.path())
-        && head.headers.contains_key(AUTHORIZATION)
 }

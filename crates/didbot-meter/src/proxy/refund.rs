@@ -3,6 +3,7 @@
 use std::{mem, time::Duration};
 
 use axum_core::body::Body;
+use didbot_serve::write_meter::Refund;
 use futures_util::{StreamExt, stream};
 use http::{Response, StatusCode};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
@@ -13,7 +14,13 @@ use tokio::time::timeout;
 const MAX_ERROR_BYTES: usize = 1024;
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) async fn is_due(response: &mut Response<Body>) -> bool {
+pub(super) async fn mark_if_due(response: &mut Response<Body>) {
+    if is_due(response).await {
+        response.extensions_mut().insert(Refund);
+    }
+}
+
+async fn is_due(response: &mut Response<Body>) -> bool {
     match response.status() {
         StatusCode::UNAUTHORIZED | StatusCode::TOO_MANY_REQUESTS => true,
         StatusCode::BAD_REQUEST => {

@@ -1,25 +1,35 @@
-//! Accepts connections and serves HTTP/1 on them.
+//! Accepts connections and serves HTTP/1 on them, and WebSockets after an upgrade.
 
-use std::{convert::Infallible, net::SocketAddr, pin::pin, time::Duration};
+use std::{convert::Infallible, future::poll_fn, net::SocketAddr, time::Duration};
 
 use anyhow::Context;
 use axum_core::body::Body;
-use http::{Request, Response};
-use hyper::{body::Incoming, server::conn::http1, service::Service};
+use futures_util::FutureExt;
+use http::{Request, Response, StatusCode};
+use hyper::{
+    body::Incoming,
+    server::conn::http1,
+    service::service_fn,
+    upgrade::{self, OnUpgrade},
+};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
 use tokio::{
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy_bidirectional},
     net::{TcpListener, TcpSocket, TcpStream},
     sync::watch,
-    time::sleep,
+    time::{sleep, timeout},
 };
+use tower::BoxError;
 
-use crate::log::Seldom;
+use crate::{log::Throttle, upstream::MAX_BUFFER_BYTES};
 
-/// The most that a connection buffers each way, and so the longest head. Node takes 16 KiB.
-pub(crate) const MAX_BUFFER_BYTES: usize = 64 * 1024;
-/// For the next request's whole head, so also for an idle connection. It is over nginx's minute
-/// of keep-alive: the front should be the one to close.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(65);
+/// For the next request's whole head, so also for an idle connection. The front must be the one to
+/// close, or a request that it sends at that moment is lost. Caddy keeps a connection for 120
+/// seconds, Traefik for 90 and nginx for 60.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(150);
+/// How long a connection may hold up the exit without a live write.
+const STOP_GRACE: Duration = Duration::from_secs(3);
 const BACKLOG: u32 = 4096;
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
@@ -35,11 +45,14 @@ pub(super) fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
 
 /// Never fails. When file descriptors run out, callers wait in the backlog until some are free.
 pub(super) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
-    static LOG: Seldom = Seldom::new();
+    static LOG: Throttle = Throttle::new();
 
     loop {
         match listener.accept().await {
-            Ok(accepted) => return accepted,
+            Ok((stream, peer)) => {
+                stream.set_nodelay(true).ok();
+                return (stream, peer);
+            }
             Err(error) if LOG.is_due() => tracing::warn!(%error, "cannot accept a connection"),
             Err(_) => {}
         }
@@ -47,29 +60,87 @@ pub(super) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
-/// Serves until the caller leaves or, once `stop` changes, its request in flight is answered.
-pub(super) async fn serve<S>(stream: TcpStream, service: S, mut stop: watch::Receiver<()>)
-where
-    S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible>,
-{
-    stream.set_nodelay(true).ok();
-    let connection = http1::Builder::new()
+/// Serves until the caller leaves or `stop` changes. After that, the request in flight has
+/// [`STOP_GRACE`] to finish, and as long again each time that `has_live_write` is true.
+pub(super) async fn serve<F: Future<Output = Response<Body>>>(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    handle: impl Fn(Request<Incoming>) -> F + Unpin,
+    has_live_write: impl Fn() -> bool,
+    mut stop: watch::Receiver<()>,
+) {
+    // hyper hands out an upgraded connection only for HTTP/1.1, and nginx asks in HTTP/1.0 unless
+    // told otherwise. So we take the socket back from hyper ourselves, once it has sent the 101.
+    let websocket = &Mutex::new(None);
+    let service = service_fn(move |request| {
+        Box::pin(handle(request).map(|mut response| {
+            if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+                *websocket.lock() = Some(upgrade::on(&mut response));
+            }
+            Ok::<_, Infallible>(response)
+        }))
+    });
+    let mut connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(HEAD_TIMEOUT)
         .max_buf_size(MAX_BUFFER_BYTES)
-        .serve_connection(TokioIo::new(stream), service)
-        .with_upgrades();
-    let mut connection = pin!(connection);
+        .serve_connection(TokioIo::new(stream), service);
 
-    let result = tokio::select! {
+    let served = tokio::select! {
         biased;
-        result = &mut connection => result,
+        result = poll_fn(|cx| connection.poll_without_shutdown(cx)) => result,
         _ = stop.changed() => {
-            connection.as_mut().graceful_shutdown();
-            connection.await
+            std::pin::Pin::new(&mut connection).graceful_shutdown();
+            // What arrived before the stop is no sign of life.
+            has_live_write();
+            while timeout(STOP_GRACE, &mut connection).await.is_err() && has_live_write() {}
+            return;
         }
     };
-    if let Err(error) = result {
-        tracing::debug!(%error, "a connection ended badly");
+    let http1::Parts { io, read_buf, .. } = connection.into_parts();
+    let (mut stream, pds) = (io.into_inner(), websocket.lock().take());
+    let rest = async {
+        served?;
+        match pds {
+            Some(pds) => tunnel(stream, &read_buf, pds).await,
+            None => Ok(stream.shutdown().await?),
+        }
+    };
+    tokio::select! {
+        result = rest => if let Err(error) = result {
+            tracing::debug!(%error, "a connection ended badly");
+        },
+        _ = stop.changed() => {}
+    }
+}
+
+/// `early` is what the caller sent right behind its request.
+async fn tunnel(
+    mut caller: impl AsyncRead + AsyncWrite + Unpin,
+    early: &[u8],
+    pds: OnUpgrade,
+) -> Result<(), BoxError> {
+    let mut pds = TokioIo::new(pds.await?);
+    pds.write_all(early).await?;
+    copy_bidirectional(&mut caller, &mut pds).await?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::{io::AsyncReadExt, time::Instant};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_idle_connection_outlasts_the_two_minutes_that_caddy_keeps_it() {
+        let (mut front, stream) = tokio::io::duplex(1024);
+        let (stop, start) = (watch::Sender::new(()), Instant::now());
+        front.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
+        serve(stream, async |_| Response::default(), || false, stop.subscribe()).await;
+
+        let mut answer = String::new();
+        front.read_to_string(&mut answer).await.unwrap();
+        assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
+        assert!((130..300).contains(&start.elapsed().as_secs()), "{:?}", start.elapsed());
     }
 }

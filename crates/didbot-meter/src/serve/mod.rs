@@ -3,10 +3,9 @@
 mod connection;
 mod worker;
 
-use std::{future, num::NonZeroUsize, path::Path, sync::Arc, time::Duration};
+use std::{future, num::NonZeroUsize, path::Path, process::ExitCode, sync::Arc, time::Duration};
 
 use didbot_serve::write_meter::{Config, Decision, WriteMeter};
-use hyper::service::service_fn;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::{
     net::TcpListener,
@@ -15,25 +14,33 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-pub(crate) use self::connection::MAX_BUFFER_BYTES;
 use self::worker::Worker;
 use crate::{
-    STOCK_PDS,
     admin::{Admin, History},
-    identity::{Identity, Secret},
-    log, print,
-    proxy::{Decoders, Proxy, Shared},
-    setup::{Flags, SecretSource, Setup},
-    upstream::Upstream,
+    counters,
+    init::STOCK_PDS,
+    log::Log,
+    output::print,
+    proxy::Shared,
+    setup::{Flags, Setup},
 };
 
 /// Lets the workers read the requests that came just before the signal.
 const SETTLE: Duration = Duration::from_millis(100);
-/// How far past the largest limit a body that the meter lets by is decoded.
-const DECODED_SLACK_BYTES: u64 = 64 << 20;
 
-pub(crate) async fn run(file: Option<&Path>, flags: Flags) -> anyhow::Result<()> {
-    log::start()?;
+pub(crate) async fn run(file: Option<&Path>, flags: Flags) -> anyhow::Result<ExitCode> {
+    let log = Log::start()?;
+    let result = serve(file, flags, &log).await;
+    // The error would be printed to stderr, where it could block the exit.
+    if !log.flush().await && result.is_err() {
+        return Ok(ExitCode::FAILURE);
+    }
+    result.map(|()| ExitCode::SUCCESS)
+}
+
+async fn serve(file: Option<&Path>, flags: Flags, log: &Log) -> anyhow::Result<()> {
+    // Until it has a handler, SIGHUP ends the process.
+    let mut hangup = signal(SignalKind::hangup())?;
     let setup = Setup::new(file.map_or_else(|| STOCK_PDS.parse(), Config::load)?, flags)?;
     for warning in setup.blob_limit_warnings().0 {
         tracing::warn!("{warning}");
@@ -46,12 +53,10 @@ pub(crate) async fn run(file: Option<&Path>, flags: Flags) -> anyhow::Result<()>
     // The meter registers its metrics as it is built.
     let metrics =
         setup.admin_listen.map(|_| PrometheusBuilder::new().install_recorder()).transpose()?;
+    counters::start_at_zero();
     let shared = Arc::new(shared(&setup)?);
     let workers = (0..std::thread::available_parallelism().map_or(1, NonZeroUsize::get))
-        .map(|_| {
-            let upstream = Upstream::new(setup.upstream.clone(), setup.upstream_timeout);
-            Worker::start(Proxy { shared: Arc::clone(&shared), upstream })
-        })
+        .map(|_| Worker::start(Arc::clone(&shared)))
         .collect::<Result<Vec<_>, _>>()?;
 
     let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
@@ -65,7 +70,9 @@ pub(crate) async fn run(file: Option<&Path>, flags: Flags) -> anyhow::Result<()>
         tokio::spawn(serve_admin(listener, Arc::new(admin)));
     }
     tracing::info!(upstream = %setup.upstream, enforced = shared.meter.is_enforced(), "metering");
+    log.flush().await;
     print(&ready)?;
+    tokio::spawn(shared.warn_if_pds_takes_larger_blobs());
 
     let stop = watch::Sender::new(());
     for worker in workers.iter().cycle() {
@@ -73,6 +80,10 @@ pub(crate) async fn run(file: Option<&Path>, flags: Flags) -> anyhow::Result<()>
             biased;
             accepted = connection::accept(&listener) => accepted,
             () = signals.next() => break,
+            _ = hangup.recv() => {
+                tracing::info!("SIGHUP changes nothing; restart to read the config again");
+                continue;
+            }
         };
         if let Err(error) = worker.serve(stream, peer, stop.subscribe()) {
             tracing::warn!(%error, "cannot serve a connection");
@@ -91,19 +102,13 @@ pub(crate) async fn run(file: Option<&Path>, flags: Flags) -> anyhow::Result<()>
 }
 
 fn shared(setup: &Setup) -> anyhow::Result<Shared> {
-    let secret = match &setup.secret {
-        SecretSource::Env(name) => Secret::from_env(name)?,
-        SecretSource::File(path) => Secret::from_file(path)?,
-    };
     let history = Arc::new(History::new());
     let mut meter = WriteMeter::builder(&setup.config);
     if setup.admin_listen.is_some() {
         let history = Arc::clone(&history);
         meter = meter.on_decision(move |decision: &Decision<'_>| history.record_decision(decision));
     }
-    let largest = setup.settings.plan(&setup.settings.writes).largest_request_bytes;
-    let decoders = Decoders::new(largest.saturating_add(DECODED_SLACK_BYTES));
-    Ok(Shared { meter: meter.build()?, identity: Identity::new(secret), decoders, history })
+    Shared::new(setup, meter.build()?, history)
 }
 
 /// Answers until the process ends, so that the last requests can still be watched.
@@ -112,8 +117,8 @@ async fn serve_admin(listener: TcpListener, admin: Arc<Admin>) {
     loop {
         let (stream, _) = connection::accept(&listener).await;
         let admin = Arc::clone(&admin);
-        let service = service_fn(move |request| future::ready(Ok(admin.handle(&request))));
-        tokio::spawn(connection::serve(stream, service, never.subscribe()));
+        let handle = move |request| future::ready(admin.handle(&request));
+        tokio::spawn(connection::serve(stream, handle, || false, never.subscribe()));
     }
 }
 

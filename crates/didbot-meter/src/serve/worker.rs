@@ -1,11 +1,8 @@
 //! A thread with a runtime and connections to the PDS of its own. A request stays on one thread
 //! from its first byte to its last, which costs far less CPU than handing it between threads.
 
-use std::{future, io, net::SocketAddr, thread};
+use std::{future, io, net::SocketAddr, sync::Arc, thread};
 
-use futures_util::FutureExt;
-use http::HeaderValue;
-use hyper::service::service_fn;
 use tokio::{
     net::TcpStream,
     runtime::{self, Handle, RuntimeMetrics},
@@ -13,18 +10,21 @@ use tokio::{
 };
 
 use super::connection;
-use crate::proxy::Proxy;
+use crate::proxy::{Caller, Proxy, Shared};
 
 pub(super) struct Worker {
     runtime: Handle,
-    proxy: &'static Proxy,
+    /// All that follows from the config. Each request takes the current value, and keeps it to its
+    /// end, so the value can be replaced while connections stay open.
+    proxy: watch::Sender<Arc<Proxy>>,
 }
 
 impl Worker {
-    /// The thread and its proxy last as long as the process.
-    pub(super) fn start(proxy: Proxy) -> io::Result<Self> {
+    /// The thread lasts as long as the process.
+    pub(super) fn start(shared: Arc<Shared>) -> io::Result<Self> {
         let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-        let worker = Self { runtime: runtime.handle().clone(), proxy: Box::leak(Box::new(proxy)) };
+        let proxy = watch::Sender::new(Arc::new(Proxy::new(shared)));
+        let worker = Self { runtime: runtime.handle().clone(), proxy };
         thread::Builder::new()
             .name("worker".into())
             .spawn(move || runtime.block_on(future::pending::<()>()))?;
@@ -40,16 +40,19 @@ impl Worker {
         stream: TcpStream,
         peer: SocketAddr,
         stop: watch::Receiver<()>,
-    ) -> anyhow::Result<()> {
-        let (proxy, stream) = (self.proxy, stream.into_std()?);
-        let peer = HeaderValue::try_from(peer.ip().to_canonical().to_string())?;
+    ) -> io::Result<()> {
+        let (current, stream) = (self.proxy.subscribe(), stream.into_std()?);
         let stream = {
             let _on_worker = self.runtime.enter();
             TcpStream::from_std(stream)?
         };
         self.runtime.spawn(async move {
-            let service = service_fn(|request| proxy.handle(request, &peer).map(Ok));
-            connection::serve(stream, service, stop).await;
+            let caller = &Caller::new(peer.ip());
+            let handle = |request| {
+                let proxy = Arc::clone(&current.borrow());
+                async move { proxy.handle(request, caller).await }
+            };
+            connection::serve(stream, handle, || caller.has_live_write(), stop).await;
         });
         Ok(())
     }

@@ -3,11 +3,14 @@
 use std::{fmt, net::SocketAddr, str::FromStr};
 
 use anyhow::{Context, ensure};
-use http::{HeaderValue, Uri};
+use http::{
+    HeaderValue, Uri,
+    uri::{Authority, InvalidUriParts, Scheme},
+};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Address {
-    pub(super) host_and_port: String,
+    host_and_port: Authority,
     pub(super) host_header: HeaderValue,
 }
 
@@ -26,14 +29,23 @@ impl FromStr for Address {
                 && url.query().is_none(),
             FORM
         );
-        Ok(Self { host_and_port, host_header: authority.as_str().parse()? })
+        Ok(Self { host_and_port: host_and_port.parse()?, host_header: authority.as_str().parse()? })
     }
 }
 
 impl Address {
+    /// The URL at the PDS of a request's path and query.
+    pub(super) fn url_of(&self, target: Uri) -> Result<Uri, InvalidUriParts> {
+        let mut parts = target.into_parts();
+        parts.scheme = Some(Scheme::HTTP);
+        parts.authority = Some(self.host_and_port.clone());
+        Uri::from_parts(parts)
+    }
+
     /// Whether it is plainly a listener on `address`.
     pub(crate) fn is(&self, address: SocketAddr) -> bool {
-        let ours = self.host_and_port.replace("localhost:", "127.0.0.1:").parse::<SocketAddr>();
+        let ours =
+            self.host_and_port.as_str().replace("localhost:", "127.0.0.1:").parse::<SocketAddr>();
         ours.is_ok_and(|ours| {
             let is_covered = ours.ip().is_loopback() && address.ip().is_unspecified();
             ours.port() == address.port() && (ours.ip() == address.ip() || is_covered)

@@ -4,9 +4,10 @@ use std::{error::Error, io};
 
 use axum_core::body::Body;
 use http::{Response, StatusCode};
+use hyper_util::client::legacy;
 use tower::BoxError;
 
-use crate::{answer, log::Seldom};
+use crate::{answer, counters, log::Throttle};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
@@ -29,7 +30,7 @@ impl Failure {
     }
 
     pub(crate) fn into_response(self) -> Response<Body> {
-        static LOG: Seldom = Seldom::new();
+        static LOG: Throttle = Throttle::new();
 
         let (status, error) = match self {
             Self::Unreachable(_) | Self::Broken(_) => (StatusCode::BAD_GATEWAY, "UpstreamFailure"),
@@ -39,8 +40,7 @@ impl Failure {
         };
         let response = answer::error(status, error, &self.to_string());
         if status.is_server_error() {
-            metrics::counter!("didbot_proxy_upstream_failures_total", "error" => error)
-                .increment(1);
+            counters::upstream_failures(error).increment(1);
             if LOG.is_due() {
                 tracing::warn!("{:#}", anyhow::Error::from(self));
             }
@@ -49,9 +49,15 @@ impl Failure {
     }
 }
 
-impl From<hyper::Error> for Failure {
-    fn from(error: hyper::Error) -> Self {
-        let Some(of_body) = error.source().filter(|cause| cause.is::<axum_core::Error>()) else {
+impl From<legacy::Error> for Failure {
+    fn from(error: legacy::Error) -> Self {
+        let of_hyper = error.source().and_then(|cause| cause.downcast_ref::<hyper::Error>());
+        // hyper calls a request canceled only if none of it was written.
+        if error.is_connect() || of_hyper.is_some_and(hyper::Error::is_canceled) {
+            return Self::Unreachable(error.into());
+        }
+        let cause = of_hyper.and_then(Error::source);
+        let Some(of_body) = cause.filter(|cause| cause.is::<axum_core::Error>()) else {
             return Self::broken(error);
         };
         match of_body.source().and_then(|cause| cause.downcast_ref()).map(io::Error::kind) {

@@ -1,0 +1,83 @@
+//! All that the proxy builds from one config.
+
+use std::{sync::Arc, time::Duration};
+
+use axum_core::body::Body;
+use didbot_serve::write_meter::{WriteMeter, WriteMeterLayer};
+use http::{Request, Uri};
+use tokio::time::sleep;
+
+use super::decode::Decoders;
+use crate::{
+    admin::History,
+    identity::{Identity, Secret, SignedIn},
+    setup::{SecretSource, Setup},
+    upstream::{Address, Upstream, read_json},
+};
+
+/// How far past the largest limit a body that the meter lets by is decoded.
+const DECODED_SLACK_BYTES: u64 = 64 << 20;
+
+/// What the worker threads share.
+pub(crate) struct Shared {
+    pub(crate) meter: WriteMeter,
+    pub(crate) history: Arc<History>,
+    /// For requests that are not writes. It checks the token of a budget request, and of no other.
+    pub(super) read_layer: WriteMeterLayer,
+    pub(super) identity: Arc<Identity>,
+    pub(super) decoders: Decoders,
+    upstream: Address,
+    upstream_timeout: Duration,
+    max_blob_bytes: u64,
+}
+
+impl Shared {
+    pub(crate) fn new(
+        setup: &Setup,
+        meter: WriteMeter,
+        history: Arc<History>,
+    ) -> anyhow::Result<Self> {
+        let identity = Arc::new(Identity::new(match &setup.secret {
+            SecretSource::Env(name) => Secret::from_env(name)?,
+            SecretSource::File(path) => Secret::from_file(path)?,
+        }));
+        let largest = setup.settings.plan(&setup.settings.writes).largest_request_bytes;
+        Ok(Self {
+            read_layer: meter.layer().authenticate::<SignedIn, _>(Arc::clone(&identity)),
+            meter,
+            history,
+            identity,
+            decoders: Decoders::new(largest.saturating_add(DECODED_SLACK_BYTES)),
+            upstream: setup.upstream.clone(),
+            upstream_timeout: setup.upstream_timeout,
+            max_blob_bytes: setup.settings.rules.spec().limits.max_blob_bytes.unwrap_or(u64::MAX),
+        })
+    }
+
+    pub(super) fn connect(&self) -> Upstream {
+        Upstream::new(self.upstream.clone(), self.upstream_timeout)
+    }
+
+    /// Asks the PDS for its blob limit. The two are often started together, so this waits a moment
+    /// first, and tries for some minutes.
+    pub(crate) fn warn_if_pds_takes_larger_blobs(&self) -> impl Future<Output = ()> + use<> {
+        let (upstream, ours) = (self.connect(), self.max_blob_bytes);
+        async move {
+            for seconds in [1, 2, 4, 8, 15, 30, 60, 120] {
+                sleep(Duration::from_secs(seconds)).await;
+                let mut request = Request::new(Body::empty());
+                *request.uri_mut() = Uri::from_static("/xrpc/com.atproto.server.describeServer");
+                let Ok(response) = upstream.send(request).await else { continue };
+                let server = read_json(response).await.unwrap_or_default();
+                if let Some(theirs) = server["blobUploadLimit"].as_u64().filter(|&it| it > ours) {
+                    tracing::warn!(
+                        "limits.max_blob_bytes: {ours}, but the PDS takes blobs of {theirs} bytes, \
+                         so uploads that it would take get 413; `didbot-meter init --pds-env FILE` \
+                         prints limits that fit it"
+                    );
+                }
+                return;
+            }
+        }
+    }
+}
