@@ -1,63 +1,230 @@
-//! Counts the writes of an `applyWrites` body in one pass, without building a JSON tree.
+//! Reads a body's records in one pass, without building a JSON tree.
+//!
+//! A server must never find more in a body than the meter did. Parsers disagree on which of two
+//! equal keys counts, and some ignore letter case, so a body that depends on either is refused.
 
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, fmt, marker::PhantomData};
 
-use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-/// Why the writes of an `applyWrites` body cannot be counted for certain.
+use crate::call::Collections;
+
+/// Why the writes in a body cannot be counted for certain.
 #[derive(Debug, thiserror::Error)]
 // serde quotes a value of the wrong type, which may be as large as the body.
-#[error("the batch cannot be counted: {:.200}", .0.to_string())]
-pub struct BatchError(serde_json::Error);
-
-/// The ops that a batch costs: one for each element of its `writes`, and at least 1.
-pub fn count_writes(body: &[u8]) -> Result<u32, BatchError> {
-    // serde_json does not check the strings that it skips for UTF-8.
-    let text = str::from_utf8(body).map_err(|error| BatchError(de::Error::custom(error)))?;
-    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-    let Batch(writes) = serde_json::from_str(text).map_err(BatchError)?;
-    Ok(writes.max(1).try_into().unwrap_or(u32::MAX))
+#[error("the {what} cannot be counted: {:.200}", error.to_string())]
+pub struct BatchError {
+    what: &'static str,
+    error: serde_json::Error,
 }
 
-struct Batch(usize);
+/// Where a route's body has its records.
+#[derive(Debug, Default)]
+pub(crate) struct BodyFormat {
+    /// The steps to the array of records, or `None` if the body is one record.
+    pub(crate) batch: Option<Vec<String>>,
+    /// Whether each record's `collection` is read.
+    pub(crate) has_collections: bool,
+}
 
-impl<'de> Deserialize<'de> for Batch {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(BatchVisitor)
+/// What a body holds.
+#[derive(Default)]
+pub(crate) struct Records {
+    pub(crate) count: u32,
+    /// The records in each collection.
+    pub(crate) collections: Collections,
+}
+
+impl BodyFormat {
+    /// Reads `body`. Records past the first `most` are only counted, which bounds the memory.
+    pub(crate) fn read(&self, body: &[u8], most: u32) -> Result<Records, BatchError> {
+        let mut records = Records::default();
+        let mut read = || {
+            // serde_json does not check the strings that it skips for UTF-8.
+            let text = str::from_utf8(body).map_err(de::Error::custom)?;
+            let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+            let mut json = serde_json::Deserializer::from_str(text);
+            match &self.batch {
+                Some(steps) => {
+                    let to_read = if self.has_collections { most } else { 0 };
+                    Batch { steps, to_read, records: &mut records }.deserialize(&mut json)?;
+                }
+                None => Record(&mut records).deserialize(&mut json)?,
+            }
+            json.end()
+        };
+        let what = if self.batch.is_some() { "batch" } else { "record" };
+        read().map_err(|error| BatchError { what, error })?;
+        Ok(records)
     }
 }
 
-struct BatchVisitor;
+/// The steps of a JSON pointer (RFC 6901), or `None` if it is not one.
+pub(crate) fn pointer_steps(pointer: &str) -> Option<Vec<String>> {
+    let mut steps = pointer.split('/');
+    let is_sound = steps.next() == Some("")
+        && pointer.split('~').skip(1).all(|escaped| escaped.starts_with(['0', '1']));
+    is_sound.then(|| steps.map(|step| step.replace("~1", "/").replace("~0", "~")).collect())
+}
 
-impl<'de> Visitor<'de> for BatchVisitor {
-    type Value = Batch;
+/// Whether `name` has only the characters that no server reads as others, and an NSID's length.
+pub(crate) fn is_collection(name: &str) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    (1..=317).contains(&name.len()) && name.bytes().all(is_plain)
+}
+
+/// Follows `steps` to an array, and counts its elements.
+struct Batch<'a> {
+    steps: &'a [String],
+    /// How many of the elements are read for their collection.
+    to_read: u32,
+    records: &'a mut Records,
+}
+
+impl<'de> DeserializeSeed<'de> for Batch<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
+        json.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Batch<'_> {
+    type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object with a `writes` array")
+        match self.steps {
+            [] => f.write_str("a sequence"),
+            steps => write!(f, "an object with a `{}` array", steps.join("/")),
+        }
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Batch, A::Error> {
-        let (mut writes, mut seen) = (None, false);
-        while let Some(Key(key)) = map.next_key()? {
-            // Parsers disagree on which of two such keys counts, and some ignore letter case.
-            let is_alike = key.chars().flat_map(char::to_uppercase).eq("WRITES".chars());
-            if is_alike && std::mem::replace(&mut seen, true) {
-                return Err(de::Error::custom("it has `writes` twice"));
-            }
-            if key == "writes" {
-                // The elements have no size, so the vector never allocates.
-                writes = Some(map.next_value::<Vec<IgnoredAny>>()?.len());
-            } else {
-                map.next_value::<IgnoredAny>()?;
-            }
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<(), A::Error> {
+        let Some((key, steps)) = self.steps.split_first() else {
+            return Err(de::Error::invalid_type(de::Unexpected::Map, &self));
+        };
+        let all = self.steps;
+        match read_key(map, key, Self { steps, ..self })? {
+            Member::Found(()) => Ok(()),
+            _ => Err(de::Error::custom(format_args!("it has no `{}` array", all.join("/")))),
         }
-        writes.map(Batch).ok_or_else(|| de::Error::custom("it has no `writes` array"))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<(), A::Error> {
+        let Some((step, steps)) = self.steps.split_first() else {
+            let records = self.records;
+            while records.count < self.to_read {
+                if seq.next_element_seed(Record(records))?.is_none() {
+                    return Ok(());
+                }
+            }
+            records.count = records.count.saturating_add(skip(&mut seq, u32::MAX)?);
+            return Ok(());
+        };
+        let Ok(index) = step.parse() else {
+            return Err(de::Error::invalid_type(de::Unexpected::Seq, &self));
+        };
+        if skip(&mut seq, index)? < index
+            || seq.next_element_seed(Self { steps, ..self })?.is_none()
+        {
+            return Err(de::Error::custom(format_args!("it has no element {index}")));
+        }
+        skip(&mut seq, u32::MAX).map(drop)
     }
 }
 
-/// Borrowed from the body, unless it has an escape.
+/// Skips up to `most` elements, and returns how many there were.
+fn skip<'de, A: SeqAccess<'de>>(seq: &mut A, most: u32) -> Result<u32, A::Error> {
+    let mut skipped = 0;
+    while skipped < most && seq.next_element::<IgnoredAny>()?.is_some() {
+        skipped += 1;
+    }
+    Ok(skipped)
+}
+
+/// Counts one record, and notes its collection if it names one.
+///
+/// The record's own `$type` does not matter: the PDS refuses one that differs from `collection`.
+struct Record<'a>(&'a mut Records);
+
+impl<'de> DeserializeSeed<'de> for Record<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
+        json.deserialize_map(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Record<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object with a `collection`")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<(), A::Error> {
+        self.0.count += 1;
+        match read_key(map, "collection", PhantomData)? {
+            Member::Found(Text(name)) if is_collection(&name) => {
+                *self.0.collections.entry(name.into()).or_default() += 1;
+                Ok(())
+            }
+            Member::Found(_) => Err(de::Error::custom(
+                "its `collection` is not 1 to 317 of A-Z, a-z, 0-9, `.`, `_` and `-`",
+            )),
+            Member::InOtherCase => {
+                Err(de::Error::custom("it has `collection` in another letter case"))
+            }
+            Member::Missing => Ok(()),
+        }
+    }
+}
+
+/// What an object has under a key.
+enum Member<T> {
+    Found(T),
+    InOtherCase,
+    Missing,
+}
+
+/// Reads the value of the key `wanted` with `seed`, and skips the rest of the object.
+fn read_key<'de, A: MapAccess<'de>, S: DeserializeSeed<'de>>(
+    mut map: A,
+    wanted: &str,
+    seed: S,
+) -> Result<Member<S::Value>, A::Error> {
+    // Going both ways folds the long s, the dotless i and the Kelvin sign into ASCII.
+    fn folded(key: &str) -> impl Iterator<Item = char> {
+        key.chars().flat_map(char::to_uppercase).filter_map(|it| it.to_lowercase().next())
+    }
+    let (mut member, mut seed) = (Member::Missing, Some(seed));
+    while let Some(Text(key)) = map.next_key()? {
+        if key != wanted && !folded(&key).eq(folded(wanted)) {
+            map.next_value::<IgnoredAny>()?;
+            continue;
+        }
+        let Some(seed) = seed.take() else {
+            return Err(de::Error::custom(format_args!("it has `{wanted}` twice")));
+        };
+        member = if key == wanted {
+            Member::Found(map.next_value_seed(seed)?)
+        } else {
+            map.next_value::<IgnoredAny>()?;
+            Member::InOtherCase
+        };
+    }
+    Ok(member)
+}
+
+/// A string that is borrowed from the body, unless it has an escape.
 #[derive(serde::Deserialize)]
-struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// The ops that an `applyWrites` costs: one for each element of its `writes`, and at least 1.
+pub fn count_writes(body: &[u8]) -> Result<u32, BatchError> {
+    let format = BodyFormat { batch: pointer_steps("/writes"), has_collections: false };
+    Ok(format.read(body, 0)?.count.max(1))
+}
 
 #[cfg(test)]
 mod tests {

@@ -1,12 +1,13 @@
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    batch::{BatchError, count_writes},
+    batch::BatchError,
     bucket::Rate,
     call::Call,
     check::Findings,
+    limit::{Figures, Limit},
     rules::Rules,
     spec::{Spec, is_default},
 };
@@ -22,14 +23,16 @@ use crate::{
 /// assert_eq!(budget.ops().and_then(|ops| ops.remaining()), Some(998));
 /// # Ok::<(), serde_json::Error>(())
 /// ```
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(try_from = "Told", into = "Told")]
+#[derive(Clone, Debug)]
 pub struct Budget {
     ops: Option<HourlyBudget>,
     bytes: Option<HourlyBudget>,
     exempt: bool,
     enforced: bool,
+    plan: Option<Arc<str>>,
     rules: Arc<Rules>,
+    /// What is left of each of `rules.limits()`.
+    remaining: Vec<Option<u64>>,
 }
 
 impl Budget {
@@ -41,6 +44,17 @@ impl Budget {
     /// The bytes bucket, if there is one.
     pub fn bytes(&self) -> Option<HourlyBudget> {
         self.bytes
+    }
+
+    /// The account's plan, or `None` if it has the defaults.
+    pub fn plan(&self) -> Option<&str> {
+        self.plan.as_deref()
+    }
+
+    /// The named buckets and then the windows, each in the order of their names.
+    pub fn named_limits(&self) -> impl Iterator<Item = NamedLimit<'_>> {
+        let limits = self.rules.limits().iter().enumerate();
+        limits.map(|(index, limit)| NamedLimit { limit, remaining: self.remaining(index) })
     }
 
     /// The most writes in one `applyWrites`, if that is told.
@@ -58,7 +72,7 @@ impl Budget {
         self.rules.spec().limits.max_blob_bytes.or(self.max_body_bytes())
     }
 
-    /// Whether the account is exempt from buckets and windows.
+    /// Whether the account is exempt from buckets and windows. Shared buckets still bind it.
     pub fn is_exempt(&self) -> bool {
         self.exempt
     }
@@ -85,9 +99,47 @@ impl Budget {
     /// ```
     pub fn price(&self, method: &str, path: &str, body: &[u8]) -> Result<Option<Call>, BatchError> {
         let Some(route) = self.rules.find(method, path) else { return Ok(None) };
-        let ops = if route.max_batch_writes.is_some() { count_writes(body)? } else { route.ops };
-        let bytes = if route.max_bytes.is_some() { body.len() as u64 } else { 0 };
-        Ok(Some(route.call(path).with_ops(ops).with_bytes(bytes)))
+        let mut call = route.call(path);
+        route.read(body, &mut call)?;
+        Ok(Some(call))
+    }
+
+    /// The budget that a meter tells an account, from parts that are checked already.
+    ///
+    /// `buckets` are ops and bytes, or `None` if the account is exempt. `named` has the account's
+    /// figures and what remains for each of `rules.limits()`. An exempt account is told only the
+    /// shared ones, and a scoped limit is told without what remains.
+    #[doc(hidden)]
+    pub fn for_account(
+        rules: &Arc<Rules>,
+        enforced: bool,
+        plan: Option<Arc<str>>,
+        buckets: Option<[HourlyBudget; 2]>,
+        named: impl IntoIterator<Item = (Figures, Option<u64>)>,
+    ) -> Self {
+        let exempt = buckets.is_none();
+        let named = Vec::from_iter(rules.limits().iter().zip(named));
+        let told = named.iter().filter(|(limit, _)| !exempt || limit.is_shared);
+        let remaining = told.map(|(limit, (_, left))| left.filter(|_| limit.scope.is_none()));
+
+        let laid_out = |spec| Arc::new(Rules::new(spec, &mut Findings::default()));
+        let rules = if exempt {
+            laid_out(rules.spec().for_exempt_account())
+        } else if named.iter().any(|(limit, (figures, _))| limit.figures != *figures) {
+            let mut spec = rules.spec().clone();
+            spec.set_figures(named.iter().map(|(_, (figures, _))| *figures));
+            laid_out(spec)
+        } else {
+            rules.clone()
+        };
+        let (ops, bytes) = buckets.map(|[ops, bytes]| (ops, bytes)).unzip();
+        Self { ops, bytes, exempt, enforced, plan, rules, remaining: remaining.collect() }
+    }
+
+    /// What was left of the limit at this place in `rules().limits()`, if that was told.
+    #[doc(hidden)]
+    pub fn remaining(&self, limit: usize) -> Option<u64> {
+        self.remaining.get(limit).copied().flatten()
     }
 
     /// A meter's own budget, whose parts are checked already. No buckets means exempt.
@@ -98,7 +150,15 @@ impl Budget {
         enforced: bool,
     ) -> Self {
         let (ops, bytes) = buckets.map(|[ops, bytes]| (ops, bytes)).unzip();
-        Self { ops, bytes, exempt: buckets.is_none(), enforced, rules }
+        Self {
+            ops,
+            bytes,
+            exempt: buckets.is_none(),
+            enforced,
+            plan: None,
+            rules,
+            remaining: Vec::new(),
+        }
     }
 
     #[doc(hidden)]
@@ -109,11 +169,59 @@ impl Budget {
 
 impl PartialEq for Budget {
     fn eq(&self, other: &Self) -> bool {
-        Told::from(self.clone()) == Told::from(other.clone())
+        let figures = |it: &Self| (it.ops, it.bytes, it.exempt, it.enforced);
+        figures(self) == figures(other)
+            && self.plan == other.plan
+            && self.rules.spec() == other.rules.spec()
+            && self.named_limits().eq(other.named_limits())
     }
 }
 
 impl Eq for Budget {}
+
+/// One of a budget's named buckets or windows.
+///
+/// ```
+/// # use didbot_budget::Budget;
+/// let told = r#"{"buckets": {"follows": {"perDay": 400, "burst": 50, "remaining": 12}}}"#;
+/// let budget: Budget = serde_json::from_str(told)?;
+/// let follows = budget.named_limits().find(|limit| limit.name() == "follows").unwrap();
+/// assert_eq!((follows.remaining(), follows.capacity(), follows.unit()), (Some(12), 50, "ops"));
+/// # Ok::<(), serde_json::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NamedLimit<'a> {
+    limit: &'a Limit,
+    remaining: Option<u64>,
+}
+
+impl<'a> NamedLimit<'a> {
+    /// The name that its refusals carry.
+    pub fn name(&self) -> &'a str {
+        &self.limit.name
+    }
+
+    /// What it counts: `"ops"`, `"bytes"` or `"calls"`.
+    pub fn unit(&self) -> &'static str {
+        self.limit.unit.as_str()
+    }
+
+    /// A bucket's burst, or a window's limit.
+    pub fn capacity(&self) -> u64 {
+        self.limit.figures.capacity()
+    }
+
+    /// What the account could spend when the budget was told. It is `None` if the limit has a
+    /// scope, or if the budget was told to no account.
+    pub fn remaining(&self) -> Option<u64> {
+        self.remaining
+    }
+
+    /// Whether it is one bucket for all of the host's accounts.
+    pub fn is_shared(&self) -> bool {
+        self.limit.is_shared
+    }
+}
 
 /// The figures of the ops bucket or the bytes bucket.
 ///
@@ -169,32 +277,22 @@ impl HourlyBudget {
 #[error("the budget makes no sense:{0}")]
 pub struct BudgetError(Findings);
 
-/// A budget's JSON form, unchecked.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Told {
-    #[serde(skip_serializing_if = "is_default")]
+/// A budget as it was told or built, before it is checked.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Stated {
     pub(crate) ops: Option<HourlyBudget>,
-    #[serde(skip_serializing_if = "is_default")]
     pub(crate) bytes: Option<HourlyBudget>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    exempt: bool,
-    #[serde(skip_serializing_if = "is_default")]
-    enforced: Option<bool>,
-    #[serde(flatten)]
+    pub(crate) exempt: bool,
+    pub(crate) enforced: Option<bool>,
+    pub(crate) plan: Option<String>,
     pub(crate) spec: Spec,
+    /// What is left of the named limits, by name.
+    pub(crate) remaining: BTreeMap<String, Option<u64>>,
 }
 
-impl From<Budget> for Told {
-    fn from(Budget { ops, bytes, exempt, enforced, rules }: Budget) -> Self {
-        let enforced = (!enforced).then_some(false);
-        Self { ops, bytes, exempt, enforced, spec: rules.spec().clone() }
-    }
-}
-
-impl TryFrom<Told> for Budget {
-    type Error = BudgetError;
-
-    fn try_from(Told { ops, bytes, exempt, enforced, spec }: Told) -> Result<Self, BudgetError> {
+impl Stated {
+    pub(crate) fn check(self) -> Result<Budget, BudgetError> {
+        let Self { ops, bytes, exempt, enforced, plan, spec, remaining } = self;
         let mut findings = Findings::default();
         for (name, bucket) in [("ops", ops), ("bytes", bytes)] {
             findings.not_zero(format_args!("{name}.per_hour"), bucket.map(|it| it.per_hour));
@@ -204,6 +302,8 @@ impl TryFrom<Told> for Budget {
         if !findings.0.is_empty() {
             return Err(BudgetError(findings));
         }
-        Ok(Self { ops, bytes, exempt, enforced: enforced.unwrap_or(true), rules })
+        let remaining = rules.limits().iter().map(|limit| *remaining.get(&*limit.name)?).collect();
+        let (enforced, plan) = (enforced.unwrap_or(true), plan.map(Into::into));
+        Ok(Budget { ops, bytes, exempt, enforced, plan, rules, remaining })
     }
 }

@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use crate::{
-    budget::{Budget, BudgetError, HourlyBudget, Told},
-    spec::{RouteSpec, WindowSpec},
+    budget::{Budget, BudgetError, HourlyBudget, Stated},
+    limit::Unit,
+    spec::{BucketSpec, Counts, RouteSpec, WindowSpec},
 };
 
 impl Budget {
     /// Starts a budget in which every limit is off.
     pub fn builder() -> BudgetBuilder {
-        BudgetBuilder(Told::default())
+        BudgetBuilder(Stated::default())
     }
 }
 
@@ -30,7 +31,7 @@ impl Budget {
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct BudgetBuilder(Told);
+pub struct BudgetBuilder(Stated);
 
 impl BudgetBuilder {
     /// Sets the ops bucket.
@@ -94,6 +95,12 @@ impl BudgetBuilder {
         self
     }
 
+    /// Declares a bucket beside ops and bytes.
+    pub fn bucket(mut self, name: impl Into<String>, bucket: BucketBudget) -> Self {
+        self.0.spec.buckets.insert(name.into(), bucket.0);
+        self
+    }
+
     /// Declares a window.
     pub fn window(mut self, name: impl Into<String>, window: WindowBudget) -> Self {
         self.0.spec.windows.insert(name.into(), window.0);
@@ -102,7 +109,7 @@ impl BudgetBuilder {
 
     /// Checks that the limits make sense together.
     pub fn build(self) -> Result<Budget, BudgetError> {
-        self.0.try_into()
+        self.0.check()
     }
 }
 
@@ -117,7 +124,8 @@ impl RouteBudget {
         Self::default()
     }
 
-    /// Sets the requests that are its calls. Each `{name}` segment of `path` is a scope.
+    /// Sets the requests that are its calls. `path` is in axum's syntax, and each of its
+    /// parameters is a scope.
     pub fn with_path(self, method: impl Into<String>, path: impl Into<String>) -> Self {
         Self(RouteSpec { method: Some(method.into()), path: Some(path.into()), ..self.0 })
     }
@@ -136,6 +144,68 @@ impl RouteBudget {
     pub fn with_count_bytes(self, count_bytes: bool) -> Self {
         Self(RouteSpec { count_bytes, ..self.0 })
     }
+
+    /// Makes it cost its ops for each element of the array at this JSON pointer, and at least once.
+    pub fn with_batch(self, pointer: impl Into<String>) -> Self {
+        Self(RouteSpec { batch: Some(pointer.into()), ..self.0 })
+    }
+}
+
+/// A named bucket, for [`BudgetBuilder::bucket`]. Unless told otherwise, it counts every op.
+///
+/// ```
+/// # use didbot_budget::{BucketBudget, Budget};
+/// let follows = BucketBudget::per_day(400, 50).with_collections(["app.bsky.graph.follow"]);
+/// let budget = Budget::builder().bucket("follows", follows).build()?;
+/// # Ok::<(), didbot_budget::BudgetError>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct BucketBudget(BucketSpec);
+
+impl BucketBudget {
+    /// A bucket that refills by `refill` an hour and holds at most `burst`.
+    pub fn per_hour(refill: u64, burst: u64) -> Self {
+        Self(BucketSpec { per_hour: Some(refill), burst, ..BucketSpec::default() }).of(Unit::Ops)
+    }
+
+    /// A bucket that refills by `refill` a day and holds at most `burst`.
+    pub fn per_day(refill: u64, burst: u64) -> Self {
+        Self(BucketSpec { per_day: Some(refill), burst, ..BucketSpec::default() }).of(Unit::Ops)
+    }
+
+    /// Counts bytes rather than ops.
+    pub fn of_bytes(self) -> Self {
+        self.of(Unit::Bytes)
+    }
+
+    /// Counts calls rather than ops.
+    pub fn of_calls(self) -> Self {
+        self.of(Unit::Calls)
+    }
+
+    fn of(mut self, unit: Unit) -> Self {
+        self.0.counts.unit = Some(unit);
+        self
+    }
+
+    /// Counts only the calls of these routes.
+    pub fn with_routes(mut self, routes: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.0.counts.routes = routes.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Counts only the records of these collections. `"app.bsky.graph.*"` is a prefix.
+    pub fn with_collections(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.0.counts.collections = names.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Counts it for each value of a scope, rather than for the account.
+    pub fn with_scope(mut self, scope: impl Into<String>) -> Self {
+        self.0.counts.scope = Some(scope.into());
+        self
+    }
 }
 
 /// A sliding window, for [`BudgetBuilder::window`].
@@ -152,11 +222,13 @@ impl WindowBudget {
     ) -> Self {
         let period_ms = period.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX);
         let routes = routes.into_iter().map(Into::into).collect();
-        Self(WindowSpec { limit, period_ms, scope: None, routes })
+        let counts = Counts { routes, ..Counts::default() };
+        Self(WindowSpec { limit: limit.into(), period_ms, counts })
     }
 
     /// Counts it for each value of a scope, rather than for the account.
-    pub fn with_scope(self, scope: impl Into<String>) -> Self {
-        Self(WindowSpec { scope: Some(scope.into()), ..self.0 })
+    pub fn with_scope(mut self, scope: impl Into<String>) -> Self {
+        self.0.counts.scope = Some(scope.into());
+        self
     }
 }

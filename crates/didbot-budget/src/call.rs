@@ -1,4 +1,4 @@
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use compact_str::CompactString;
 use smallvec::SmallVec;
@@ -16,7 +16,12 @@ pub struct Call {
     ops: Option<u32>,
     bytes: u64,
     scopes: SmallVec<[Scope; 1]>,
+    // Boxed, because every decision builds a call and few have collections.
+    collections: Option<Box<Collections>>,
 }
+
+/// The ops that a call has in each collection.
+pub(crate) type Collections = BTreeMap<CompactString, u32>;
 
 #[derive(Clone, PartialEq, Eq)]
 struct Scope {
@@ -28,9 +33,15 @@ struct Scope {
 impl Call {
     /// A call of the route `name`. Unless set, it costs that route's ops (1 if there is no such
     /// route) and no bytes. A name of up to 24 bytes does not allocate.
-    #[inline(always)]
+    #[inline]
     pub fn new(name: impl AsRef<str>) -> Self {
-        Self { name: CompactString::new(name), ops: None, bytes: 0, scopes: SmallVec::new() }
+        Self {
+            name: CompactString::new(name),
+            ops: None,
+            bytes: 0,
+            scopes: SmallVec::new(),
+            collections: None,
+        }
     }
 
     /// Sets the ops that it costs.
@@ -64,6 +75,26 @@ impl Call {
         }
     }
 
+    /// Says that `ops` of its ops are records of the collection `name`, for the limits that count
+    /// that collection. Saying so again adds to them. It does not change [`ops`](Self::ops).
+    ///
+    /// ```
+    /// # use didbot_budget::Call;
+    /// let call = Call::new("applyWrites").with_ops(5).with_collection("app.bsky.graph.follow", 3);
+    /// assert!(call.collections().eq([("app.bsky.graph.follow", 3)]));
+    /// ```
+    #[must_use]
+    pub fn with_collection(mut self, name: impl AsRef<str>, ops: u32) -> Self {
+        let collections = self.collections.get_or_insert_default();
+        let counted = collections.entry(name.as_ref().into()).or_default();
+        *counted = counted.saturating_add(ops);
+        self
+    }
+
+    pub(crate) fn set_collections(&mut self, collections: Collections) {
+        self.collections = (!collections.is_empty()).then(|| Box::new(collections));
+    }
+
     /// The name of its route.
     #[inline]
     pub fn name(&self) -> &str {
@@ -85,6 +116,17 @@ impl Call {
     /// Its value for the scope `name`.
     pub fn scope(&self, name: &str) -> Option<&[u8]> {
         self.scopes.iter().find(|scope| scope.name == name).map(|scope| &*scope.value)
+    }
+
+    /// Each scope's name and value.
+    #[doc(hidden)]
+    pub fn scopes(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.scopes.iter().map(|scope| (&*scope.name, &*scope.value))
+    }
+
+    /// Each collection that it writes to, by name, with its ops there.
+    pub fn collections(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.collections.iter().flat_map(|all| all.iter()).map(|(name, ops)| (&**name, *ops))
     }
 
     /// Prices it in place, once its body is known.

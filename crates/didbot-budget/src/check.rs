@@ -3,9 +3,12 @@
 use std::{collections::BTreeSet, fmt};
 
 use crate::{
+    batch,
+    limit::Unit,
     path::{self, BUILT_IN_ROUTES},
-    rules::{Rules, limit},
-    spec::{RouteSpec, Spec, WindowSpec},
+    pattern,
+    rules::{Route, Rules, limit},
+    spec::{BucketSpec, Counts, RouteSpec, Spec, WindowSpec},
 };
 
 /// One thing that is wrong with one key.
@@ -41,7 +44,7 @@ impl Findings {
     }
 
     /// Adds a finding if `name` is ill-formed or among `taken`.
-    fn name(&mut self, key: &str, name: &str, taken: &[&str]) {
+    pub fn name(&mut self, key: &str, name: &str, taken: &[&str]) {
         let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
         if !(1..=64).contains(&name.len()) || !name.bytes().all(is_allowed) {
             self.add(key, "a name is 1 to 64 of A-Z, a-z, 0-9, `_`, `.` and `-`");
@@ -69,20 +72,36 @@ pub(crate) fn check(spec: &Spec, findings: &mut Findings) {
     if calls.burst.is_some() && calls.per_second.is_none() {
         findings.add("calls.burst", "nothing would refill it; set calls.per_second too");
     }
-    let taken = [BUILT_IN_ROUTES, limit::ALL].concat();
+    let built_in: &[_] = if spec.builtin_routes { &BUILT_IN_ROUTES } else { &[] };
+    let taken = [built_in, &limit::ALL].concat();
     for (name, route) in &spec.routes {
         let key = format!("routes.{}", name.escape_debug());
         findings.name(&key, name, &taken);
-        check_route(&key, route, findings);
+        check_route(&key, route, spec, findings);
+        check_batch(&key, route, findings);
+    }
+    let taken = [BUILT_IN_ROUTES, limit::ALL].concat();
+    for (name, bucket) in &spec.buckets {
+        let key = format!("buckets.{}", name.escape_debug());
+        findings.name(&key, name, &taken);
+        if spec.windows.contains_key(name) {
+            findings.add(
+                &key,
+                "a window has this name too, and a refusal names only one; rename either",
+            );
+        }
+        check_bucket(&key, bucket, findings);
+        check_counts(&key, bucket.unit(), &bucket.counts, spec, findings);
     }
     for (name, window) in &spec.windows {
         let key = format!("windows.{}", name.escape_debug());
         findings.name(&key, name, &taken);
-        check_window(&key, window, spec, findings);
+        check_window(&key, window, findings);
+        check_counts(&key, window.unit(), &window.counts, spec, findings);
     }
 }
 
-fn check_route(key: &str, route: &RouteSpec, findings: &mut Findings) {
+fn check_route(key: &str, route: &RouteSpec, spec: &Spec, findings: &mut Findings) {
     let method = route.method();
     if method.is_empty() || !method.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-') {
         findings.add(format_args!("{key}.method"), format_args!("{method:?} is no HTTP method"));
@@ -93,37 +112,107 @@ fn check_route(key: &str, route: &RouteSpec, findings: &mut Findings) {
     }
     let Some(pattern) = &route.path else { return };
     let method = method.to_ascii_uppercase();
-    let is_taken = path::built_in(&method, pattern).is_some()
+    let is_taken = (spec.builtin_routes && path::built_in(&method, pattern).is_some())
         || (method == "GET" && path::is_budget_path(pattern));
-    let fault = path::pattern_fault(pattern).or(is_taken.then_some("is a built-in route's path"));
+    let fault = pattern::parse(pattern).err().or(is_taken.then_some("is a built-in route's path"));
     if let Some(fault) = fault {
         findings.add(format_args!("{key}.path"), format_args!("{pattern:?} {fault}"));
     }
 }
 
-fn check_window(key: &str, window: &WindowSpec, spec: &Spec, findings: &mut Findings) {
+fn check_batch(key: &str, route: &RouteSpec, findings: &mut Findings) {
+    findings.not_zero(format_args!("{key}.max_batch_writes"), route.max_batch_writes);
+    let mut add = |part, message: &str| findings.add(format_args!("{key}.{part}"), message);
+    let Some(pointer) = &route.batch else {
+        if route.max_batch_writes.is_some() {
+            add("max_batch_writes", "the route has no batch; set `batch`, or remove this key");
+        }
+        return;
+    };
+    if batch::pointer_steps(pointer).is_none_or(|steps| steps.len() > 64) {
+        let fix = r#"write "/items" for the key `items`, or "" for the whole body"#;
+        add("batch", &format!("{pointer:?} is no JSON pointer of at most 64 steps; {fix}"));
+    }
+    if !route.count_bytes {
+        add("count_bytes", "a batch is read whole, so its size must be limited; remove this key");
+    }
+    if route.ops == 0 {
+        add("ops", "a batch costs this for each element; the least value that passes is 1");
+    }
+}
+
+fn check_bucket(key: &str, bucket: &BucketSpec, findings: &mut Findings) {
+    if bucket.per_hour.is_some() == bucket.per_day.is_some() {
+        findings.add(key, "set exactly one of `per_hour` and `per_day`");
+    }
+    findings.not_zero(format_args!("{key}.per_hour"), bucket.per_hour);
+    findings.not_zero(format_args!("{key}.per_day"), bucket.per_day);
+    findings.not_zero(format_args!("{key}.burst"), Some(bucket.burst));
+    if bucket.shared && bucket.counts.scope.is_some() {
+        let message = "a shared bucket is one for all accounts; remove `scope` or `shared`";
+        findings.add(format_args!("{key}.scope"), message);
+    }
+}
+
+fn check_window(key: &str, window: &WindowSpec, findings: &mut Findings) {
     findings.not_zero(format_args!("{key}.limit"), Some(window.limit));
     if window.period_ms == 0 {
         findings.add(format_args!("{key}.period"), "the least period that passes is 1ms");
     }
-    if window.routes.is_empty() {
+    if window.unit() == Unit::Calls && window.counts.routes.is_empty() {
         findings.add(format_args!("{key}.routes"), "name at least one route that spends it");
     }
-    for route in &window.routes {
-        if !spec.routes.contains_key(route) && !BUILT_IN_ROUTES.contains(&route.as_str()) {
-            let message = format_args!("{route:?} is neither a declared nor a built-in route");
-            findings.add(format_args!("{key}.routes"), message);
+}
+
+fn check_counts(key: &str, unit: Unit, counts: &Counts, spec: &Spec, findings: &mut Findings) {
+    let mut add = |part: &str, message: &str| findings.add(format_args!("{key}.{part}"), message);
+    let unknown = |route: &String| match BUILT_IN_ROUTES.contains(&route.as_str()) {
+        _ if spec.routes.contains_key(route) => None,
+        true if spec.builtin_routes => None,
+        true => {
+            Some(format!("{route:?} is no route while meter.builtin_routes is false; remove it"))
+        }
+        false => Some(format!(
+            "{route:?} is neither a declared nor a built-in route; remove it, or declare it in [routes]"
+        )),
+    };
+    counts.routes.iter().filter_map(unknown).for_each(|fault| add("routes", &fault));
+
+    if unit != Unit::Ops && !counts.collections.is_empty() {
+        add("collections", &format!(r#"a collection has ops, not {unit}; set unit = "ops""#));
+    }
+    for name in &counts.collections {
+        if !batch::is_collection(name.strip_suffix(".*").unwrap_or(name)) {
+            let fix = r#"write one such as "app.bsky.graph.follow", or a prefix such as "app.bsky.graph.*""#;
+            add("collections", &format!("{name:?} is no collection; {fix}"));
+        }
+    }
+
+    if unit != Unit::Calls && !counts.weights.is_empty() {
+        add("weights", &format!(r#"only calls are weighted, not {unit}; set unit = "calls""#));
+    }
+    for (route, &weight) in &counts.weights {
+        let part = format!("weights.{}", route.escape_debug());
+        if let Some(fault) = unknown(route) {
+            add(&part, &fault);
+        } else if !counts.routes.is_empty() && !counts.routes.contains(route) {
+            add(&part, "this route does not spend the limit; add it to `routes`");
+        } else if weight == 0 {
+            add(
+                &part,
+                "the least value that passes is 1; to count nothing, leave it out of `routes`",
+            );
         }
     }
 }
 
 /// A call that is in more scopes than `max_scopes` could never be admitted.
 pub(crate) fn check_scopes_fit(rules: &Rules, findings: &mut Findings) {
-    let scopes_of = |windows: &[usize]| {
-        let scopes = windows.iter().filter_map(|&window| rules.windows()[window].scope.as_ref());
+    let scopes_of = |route: &Route| {
+        let scopes = route.limits.iter().filter_map(|it| rules.limits()[it.0].scope.as_ref());
         scopes.collect::<BTreeSet<_>>().len()
     };
-    let needs = rules.routes().iter().map(|route| (scopes_of(&route.windows), &route.name));
+    let needs = rules.routes().iter().map(|route| (scopes_of(route), &route.name));
     let max = rules.max_scopes();
     if let Some((needed, route)) = needs.max().filter(|&(needed, _)| (1..needed).contains(&max)) {
         let message = format_args!(

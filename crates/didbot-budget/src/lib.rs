@@ -11,16 +11,20 @@ mod budget;
 mod builder;
 mod call;
 mod check;
+#[expect(missing_docs, reason = "internal, and the fields say what they are")]
+mod limit;
 mod path;
+mod pattern;
 #[expect(missing_docs, reason = "internal, and the fields say what they are")]
 mod rules;
 #[expect(missing_docs, reason = "the fields are the keys of the told JSON")]
 mod spec;
+mod told;
 mod window;
 
 pub use batch::BatchError;
-pub use budget::{Budget, BudgetError, HourlyBudget};
-pub use builder::{BudgetBuilder, RouteBudget, WindowBudget};
+pub use budget::{Budget, BudgetError, HourlyBudget, NamedLimit};
+pub use builder::{BucketBudget, BudgetBuilder, RouteBudget, WindowBudget};
 pub use call::Call;
 
 /// What the didbot crates share with each other. Outside the compatibility promise.
@@ -29,8 +33,9 @@ pub mod internal {
     pub use crate::batch::count_writes;
     pub use crate::bucket::{Bucket, DAY, HOUR, Micros, Rate, SECOND};
     pub use crate::check::{Finding, Findings};
+    pub use crate::limit::{Figures, Limit, Unit};
     pub use crate::path::{BUDGET_PATH, BUILT_IN_ROUTES, is_budget_path};
     pub use crate::rules::{Cost, Oversize, Route, Rules, limit};
-    pub use crate::spec::{CallsSpec, LimitsSpec, RouteSpec, Spec, WindowSpec};
+    pub use crate::spec::{BucketSpec, CallsSpec, Counts, LimitsSpec, RouteSpec, Spec, WindowSpec};
     pub use crate::window::{Window, WindowLog};
 }

@@ -1,9 +1,16 @@
-//! Finds a request's route by its method and path, as leniently as any server behind would.
+//! Finds a request's route by its method and path.
 
-use std::{borrow::Cow, collections::BTreeMap, str::Split};
+use std::{
+    borrow::Cow,
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    str::Split,
+};
 
 use percent_encoding::percent_decode_str;
 use smallvec::SmallVec;
+
+use crate::pattern::Segment;
 
 /// The names of the five built-in routes.
 pub const BUILT_IN_ROUTES: [&str; 5] =
@@ -14,9 +21,6 @@ pub const BUDGET_PATH: &str = "/xrpc/_budget";
 
 const BUILT_IN_PREFIX: &[u8] = b"com.atproto.repo.";
 
-/// Bounds the depth to which a [`PathTree`] recurses.
-const MAX_SEGMENTS: usize = 64;
-
 pub(crate) fn decode(segment: &str) -> Cow<'_, [u8]> {
     if segment.contains('%') {
         percent_decode_str(segment).into()
@@ -25,7 +29,7 @@ pub(crate) fn decode(segment: &str) -> Cow<'_, [u8]> {
     }
 }
 
-/// The form in which literal segments are compared.
+/// The form in which a lenient server compares segments.
 fn fold(segment: &str) -> SmallVec<[u8; 64]> {
     let mut folded = SmallVec::from_slice(&decode(segment));
     folded.make_ascii_lowercase();
@@ -64,71 +68,125 @@ pub(crate) fn built_in(method: &str, path: &str) -> Option<usize> {
     index.filter(|_| prefix.eq_ignore_ascii_case(BUILT_IN_PREFIX))
 }
 
-/// The scope that a pattern's segment stands for, if it is a `{name}`.
-fn scope_name(segment: &str) -> Option<&str> {
-    segment.strip_prefix('{')?.strip_suffix('}')
+/// The declared routes, by their patterns.
+///
+/// axum compares paths exactly, while other servers ignore letter case, percent-encoding and a
+/// trailing slash. A request must be charged under both, so there is a tree for each.
+#[derive(Debug, Default)]
+pub(crate) struct Paths {
+    exact: Node,
+    lenient: Node,
+    /// The routes whose last segment but one is the literal `xrpc`.
+    xrpc_routes: BTreeSet<usize>,
 }
 
-/// The scopes of a pattern, each with the position of its segment.
-pub(crate) fn scopes(pattern: &str) -> impl Iterator<Item = (usize, &str)> {
-    segments(pattern).enumerate().filter_map(|(at, segment)| Some((at, scope_name(segment)?)))
-}
+impl Paths {
+    /// Adds a route, and returns an earlier one that a lenient server could not tell from it.
+    pub(crate) fn insert(
+        &mut self,
+        method: &str,
+        pattern: &[Segment],
+        route: usize,
+    ) -> Option<usize> {
+        let trimmed = match pattern {
+            [rest @ .., Segment::Literal(last)] if last.is_empty() => rest,
+            _ => pattern,
+        };
+        if matches!(trimmed, [.., Segment::Literal(text), _] if *fold(text) == *b"xrpc") {
+            self.xrpc_routes.insert(route);
+        }
+        let method = method.to_ascii_uppercase();
+        self.exact.at(pattern, |text| text.as_bytes().into()).methods.insert(method.clone(), route);
+        self.lenient.at(trimmed, |text| fold(text).into_boxed_slice()).methods.insert(method, route)
+    }
 
-/// What is wrong with a pattern, if anything. One that is misread would silently meter nothing.
-pub(crate) fn pattern_fault(pattern: &str) -> Option<&'static str> {
-    let is_odd = |segment: &str| match scope_name(segment) {
-        Some(name) => name.is_empty() || name.contains(['{', '}', '*']),
-        None => segment.contains(['{', '}']) || segment.starts_with([':', '*']),
-    };
-    let is_repeated = |(at, name)| scopes(pattern).any(|other| other.0 != at && other.1 == name);
-    if !pattern.starts_with('/') {
-        Some("must start with /")
-    } else if pattern.contains(['?', '#']) {
-        Some("must not have a query or a fragment")
-    } else if segments(pattern).skip(1).count() > MAX_SEGMENTS {
-        Some("must have at most 64 segments")
-    } else if segments(pattern).any(is_odd) {
-        Some("must have only literal segments and whole {name} segments")
-    } else if scopes(pattern).any(is_repeated) {
-        Some("must not have the same {name} twice")
-    } else {
-        None
+    pub(crate) fn find(&self, method: &str, path: &str) -> Option<usize> {
+        let trimmed = path.strip_suffix('/').unwrap_or(path);
+        let exact = || self.exact.find(method, Some(path), true);
+        let lenient = || self.lenient.find(method, Some(trimmed), false);
+        // To axum, another spelling of one route's literal is another route's parameter. To an
+        // XRPC server, another spelling of a method's name is still that method.
+        if is_xrpc(path) {
+            let lenient = lenient();
+            lenient.filter(|&route| self.is_xrpc_route(route)).or_else(exact).or(lenient)
+        } else {
+            exact().or_else(lenient)
+        }
+    }
+
+    pub(crate) fn is_xrpc_route(&self, route: usize) -> bool {
+        self.xrpc_routes.contains(&route)
     }
 }
 
-/// The declared routes, by segment.
+/// The patterns that begin with the same segments.
 #[derive(Debug, Default)]
-pub(crate) struct PathTree {
-    literals: BTreeMap<Box<[u8]>, PathTree>,
-    any: Option<Box<PathTree>>,
+struct Node {
+    literals: BTreeMap<Box<[u8]>, Node>,
+    parameters: BTreeMap<Shape, Node>,
     methods: BTreeMap<String, usize>,
 }
 
-impl PathTree {
-    /// Adds a route, and returns the one of the same method and shape that it replaces.
-    pub(crate) fn insert(&mut self, method: &str, pattern: &str, route: usize) -> Option<usize> {
-        let node = segments(pattern).fold(self, |node, segment| match scope_name(segment) {
-            Some(_) => node.any.get_or_insert_default(),
-            None => node.literals.entry(fold(segment).into_boxed_slice()).or_default(),
-        });
-        node.methods.insert(method.to_ascii_uppercase(), route)
+/// A parameter without its name. Shapes sort in the order in which axum tries them.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Shape {
+    /// The longest prefix first, then `{name}` before `{*name}`, then the longest suffix.
+    rank: (Reverse<usize>, bool, Reverse<usize>),
+    prefix: Box<[u8]>,
+    suffix: Box<[u8]>,
+    is_rest: bool,
+}
+
+impl Node {
+    /// The node at the end of `pattern`, whose text is stored as `spell` spells it.
+    fn at(&mut self, pattern: &[Segment], spell: fn(&str) -> Box<[u8]>) -> &mut Self {
+        pattern.iter().fold(self, |node, segment| match segment {
+            Segment::Literal(text) => node.literals.entry(spell(text)).or_default(),
+            Segment::Parameter(it) => {
+                let (prefix, suffix, is_rest) = (spell(&it.prefix), spell(&it.suffix), it.is_rest);
+                let rank = (Reverse(prefix.len()), is_rest, Reverse(suffix.len()));
+                node.parameters.entry(Shape { rank, prefix, suffix, is_rest }).or_default()
+            }
+        })
     }
 
-    pub(crate) fn find(&self, method: &str, mut rest: Split<'_, char>) -> Option<usize> {
-        let Some(segment) = rest.next() else {
+    /// The route for the rest of a path, which is `None` once its last segment has been matched.
+    fn find(&self, method: &str, path: Option<&str>, is_exact: bool) -> Option<usize> {
+        let Some(path) = path else {
             // Servers answer HEAD by running the GET handler.
             let get = || self.methods.get("GET").filter(|_| method == "HEAD");
             return self.methods.get(method).or_else(get).copied();
         };
-        let literal = self.literals.get(&*fold(segment));
-        let by_literal = literal.and_then(|node| node.find(method, rest.clone()));
-        by_literal.or_else(|| self.any.as_ref()?.find(method, rest))
+        let (segment, rest) = path.split_once('/').map_or((path, None), |it| (it.0, Some(it.1)));
+        let folded = (!is_exact).then(|| fold(segment));
+        let segment = folded.as_deref().unwrap_or(segment.as_bytes());
+
+        let by_parameter = |(shape, node): (&Shape, &Node)| {
+            let value = segment.strip_prefix(&*shape.prefix)?.strip_suffix(&*shape.suffix)?;
+            // axum lets a parameter be empty only if a slash comes right after it.
+            let may_be_empty = shape.suffix.is_empty()
+                && (rest.is_some() || (!is_exact && shape.prefix.is_empty() && !shape.is_rest));
+            let rest = rest.filter(|_| !shape.is_rest);
+            (may_be_empty || !value.is_empty()).then(|| node.find(method, rest, is_exact))?
+        };
+        let by_literal = self.literals.get(segment).and_then(|it| it.find(method, rest, is_exact));
+        by_literal.or_else(|| self.parameters.iter().find_map(by_parameter))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::pattern;
+
+    fn paths(routes: &[&str]) -> Paths {
+        let mut paths = Paths::default();
+        for (index, (method, path)) in routes.iter().filter_map(|it| it.split_once(' ')).enumerate()
+        {
+            assert_eq!(paths.insert(method, &pattern::parse(path).unwrap(), index), None);
+        }
+        paths
+    }
 
     #[test]
     fn a_built_in_route_is_known_however_it_is_spelled() {
@@ -158,11 +216,9 @@ mod tests {
 
     #[test]
     fn a_literal_beats_a_scope_unless_it_leads_nowhere() {
-        let mut tree = PathTree::default();
-        tree.insert("POST", "/c/{channel}/lines", 0);
-        tree.insert("post", "/c/All/lines/", 1);
-        tree.insert("GET", "/c/{channel}/pins", 2);
-        let find = |method, path| tree.find(method, segments(path));
+        let paths =
+            paths(&["POST /c/{channel}/lines", "post /c/All/lines/", "GET /c/{channel}/pins"]);
+        let find = |method, path| paths.find(method, path);
         assert_eq!(find("POST", "/c/7/lines"), Some(0));
         assert_eq!(find("POST", "/C/%61ll/LINES"), Some(1));
         assert_eq!(find("GET", "/c/all/pins/"), Some(2));
@@ -173,14 +229,24 @@ mod tests {
     }
 
     #[test]
-    fn a_pattern_that_would_be_misread_is_a_fault() {
-        let deepest = "/a".repeat(64);
-        for pattern in ["/", "/a/{b}/c:d/{e}/", &deepest] {
-            assert_eq!(pattern_fault(pattern), None, "{pattern}");
-        }
-        for pattern in ["", "a", "/a?b", "/:id", "/*", "/{*rest}", "/{}", "/{a}.json", "/{a}/{a}"] {
-            assert!(pattern_fault(pattern).is_some(), "{pattern}");
-        }
-        assert!(pattern_fault(&(deepest + "/a")).is_some());
+    fn another_spelling_of_a_literal_is_a_parameter_unless_it_names_an_xrpc_method() {
+        let paths = paths(&["GET /f/all", "GET /f/{name}", "GET /xrpc/a.b", "GET /xrpc/{method}"]);
+        let found = ["/f/all", "/f/ALL", "/f/%61ll", "/F/ALL", "/xrpc/A.B", "/xrpc/a.c"];
+        assert_eq!(found.map(|path| paths.find("GET", path)), [0, 1, 1, 0, 2, 3].map(Some));
+    }
+
+    #[test]
+    fn a_parameter_whose_value_is_xrpc_changes_nothing() {
+        let paths = paths(&["GET /{project}/all", "GET /{project}/{name}"]);
+        assert_eq!(paths.find("GET", "/xrpc/ALL"), Some(1));
+    }
+
+    #[test]
+    fn the_parameter_with_the_most_text_around_it_wins() {
+        let paths =
+            paths(&["GET /{*r}", "GET /{a}", "GET /{a}.gz", "GET /{a}.tar.gz", "GET /v{a}"]);
+        let found = ["/a/b", "/.gz", "/a.gz", "/a.tar.gz", "/v1.gz", "/v"];
+        assert_eq!(found.map(|path| paths.find("GET", path)), [0, 1, 2, 3, 4, 1].map(Some));
+        assert_eq!(paths.find("GET", "/"), None);
     }
 }

@@ -1,17 +1,26 @@
 //! A service's rules, laid out for look-up: which route a request is, and what a call costs.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use crate::{
+    batch::{self, BatchError, BodyFormat},
     bucket::Rate,
     call::Call,
     check::{self, Findings},
-    path::{self, BUILT_IN_ROUTES, PathTree},
-    spec::{RouteSpec, Spec},
+    limit::{Figures, Limit, Unit},
+    path::{self, BUILT_IN_ROUTES, Paths},
+    pattern::{self, Parameter, Segment},
+    spec::{Counts, RouteSpec, Spec},
     window::Window,
 };
 
-/// The names of the limits that are not windows.
+/// The methods that write records, which a limit with `collections` reads without being told to.
+const RECORD_METHODS: [&str; 4] = ["createRecord", "putRecord", "deleteRecord", "applyWrites"];
+
+/// The names of the limits that are built in.
 pub mod limit {
     pub const OPS: &str = "ops";
     pub const BYTES: &str = "bytes";
@@ -58,18 +67,54 @@ pub struct Route {
     /// Its place in [`Rules::routes`].
     pub index: usize,
     pub name: Arc<str>,
+    /// What a call costs, or each element if it is a batch.
     pub ops: u32,
     /// `None` if its bodies are neither limited nor charged.
     pub max_bytes: Option<u64>,
-    /// Set for the route whose ops are counted from its body.
+    /// The most elements in a batch. Set for the routes whose ops are counted from their bodies.
     pub max_batch_writes: Option<u32>,
-    /// The windows that it spends, as places in [`Rules::windows`].
+    /// The named limits that it spends, as places in [`Rules::limits`], each with its weight.
+    pub limits: Vec<(usize, u32)>,
+    /// The windows of calls that it spends, as places in [`Rules::windows`].
     pub windows: Vec<usize>,
-    /// The `{name}` segments of its path, with their positions.
-    pub scopes: Vec<(usize, Box<str>)>,
+    /// The parameters of its path.
+    pub scopes: Vec<Parameter>,
+    body: BodyFormat,
+    /// Whether it is one of [`RECORD_METHODS`], in any namespace.
+    writes_records: bool,
 }
 
 impl Route {
+    /// Whether its body must be read to price a call: for a batch's length, or for collections.
+    #[inline]
+    pub fn reads_body(&self) -> bool {
+        self.max_batch_writes.is_some() || self.body.has_collections
+    }
+
+    /// Whether the collections of its records are read from its body.
+    pub fn reads_collections(&self) -> bool {
+        self.body.has_collections
+    }
+
+    /// Sets the ops, bytes and collections of `call` from its whole body.
+    pub fn read(&self, body: &[u8], call: &mut Call) -> Result<(), BatchError> {
+        let mut ops = self.ops;
+        if self.reads_body() {
+            let mut records = self.body.read(body, self.max_batch_writes.unwrap_or(1))?;
+            ops = ops.saturating_mul(records.count.max(1));
+            records.collections.values_mut().for_each(|it| *it = it.saturating_mul(self.ops));
+            call.set_collections(records.collections);
+        }
+        call.set_cost(ops, if self.max_bytes.is_some() { body.len() as u64 } else { 0 });
+        Ok(())
+    }
+
+    /// The most that one request can cost.
+    pub fn max_cost(&self) -> Cost {
+        let ops = u64::from(self.ops) * u64::from(self.max_batch_writes.unwrap_or(1));
+        Cost { ops, bytes: self.max_bytes.unwrap_or(0) }
+    }
+
     /// What a call of this route costs, whether or not that is within the route's limits.
     #[inline]
     pub fn cost(&self, call: &Call) -> Cost {
@@ -80,16 +125,17 @@ impl Route {
     /// What a call of this route costs, if that is within the route's limits.
     #[inline]
     pub fn price(&self, call: &Call) -> Result<Cost, Oversize> {
-        let max_ops = self.max_batch_writes.unwrap_or(u32::MAX);
-        self.cost(call).within(max_ops.into(), self.max_bytes.unwrap_or(0))
+        let max = self.max_cost();
+        let max_ops = if self.max_batch_writes.is_some() { max.ops } else { u64::MAX };
+        self.cost(call).within(max_ops, max.bytes)
     }
 
     /// The call that a request for `path` makes, before its body is known.
     #[inline]
     pub fn call(&self, path: &str) -> Call {
         let mut call = Call::new(&self.name).with_ops(self.ops);
-        for (at, name) in &self.scopes {
-            call.set_scope(name, &path::decode(path::segments(path).nth(*at).unwrap_or_default()));
+        for scope in &self.scopes {
+            scope.with_value(path, |value| call.set_scope(&scope.name, value));
         }
         call
     }
@@ -102,7 +148,8 @@ pub struct Rules {
     /// The built-in routes, the declared ones, and last the one for calls of any other name.
     routes: Vec<Route>,
     declared: BTreeMap<String, usize>,
-    paths: Option<PathTree>,
+    paths: Option<Paths>,
+    limits: Vec<Limit>,
     windows: Vec<Window>,
 }
 
@@ -111,63 +158,101 @@ impl Rules {
     /// are good only for looking at.
     pub fn new(spec: Spec, findings: &mut Findings) -> Self {
         check::check(&spec, findings);
-        let (routes, declared, windows) = Default::default();
-        let mut rules = Self { spec: Spec::default(), routes, declared, paths: None, windows };
-        let body = spec.limits.max_body_bytes.unwrap_or(u64::MAX);
-        for name in BUILT_IN_ROUTES {
+        let (routes, declared, limits, windows) = Default::default();
+        let base =
+            Spec { builtin_routes: spec.builtin_routes, limits: spec.limits, ..Spec::default() };
+        let mut rules = Self { spec: base, routes, declared, paths: None, limits, windows };
+        for name in BUILT_IN_ROUTES.into_iter().filter(|_| spec.builtin_routes) {
             let max_bytes = spec.limits.max_blob_bytes.filter(|_| name == "uploadBlob");
-            let route = rules.add_route(name, &RouteSpec { max_bytes, ..Default::default() }, body);
-            route.max_batch_writes =
-                (name == "applyWrites").then(|| spec.limits.max_batch_writes.unwrap_or(u32::MAX));
+            let batch = (name == "applyWrites").then(|| "/writes".into());
+            let route =
+                rules.add_route(name, &RouteSpec { max_bytes, batch, ..Default::default() });
+            route.writes_records = RECORD_METHODS.contains(&name);
         }
         for (name, route) in &spec.routes {
-            let index = rules.add_route(name, route, body).index;
+            let index = rules.add_route(name, route).index;
             rules.declared.insert(name.clone(), index);
             rules.add_path(index, route, findings);
         }
-        rules.add_route("(other)", &RouteSpec::default(), u64::MAX);
-        for (index, (name, window)) in spec.windows.iter().enumerate() {
-            rules.windows.push(Window {
-                name: name.as_str().into(),
-                limit: window.limit,
-                period: window.period_ms.saturating_mul(1_000),
-                scope: window.scope.as_deref().map(Into::into),
-            });
-            for route in &window.routes {
-                let route = rules.route(route).index;
-                rules.routes[route].windows.push(index);
-            }
+        rules.add_route("(other)", &RouteSpec { max_bytes: Some(u64::MAX), ..Default::default() });
+        for (name, it) in &spec.buckets {
+            let limit = Limit::new(name, it.unit(), &it.counts, Figures::Bucket(it.rate()));
+            rules.add_limit(Limit { is_shared: it.shared, ..limit }, &it.counts);
         }
-        rules.routes.iter_mut().for_each(|route| route.windows.dedup());
+        for (name, it) in &spec.windows {
+            rules.add_limit(Limit::new(name, it.unit(), &it.counts, it.figures()), &it.counts);
+        }
         rules.spec = spec;
         check::check_scopes_fit(&rules, findings);
         rules
     }
 
-    fn add_route(&mut self, name: &str, spec: &RouteSpec, max_body_bytes: u64) -> &mut Route {
-        let scopes = spec.path.iter().flat_map(|pattern| path::scopes(pattern));
+    fn add_route(&mut self, name: &str, spec: &RouteSpec) -> &mut Route {
+        let limits = self.spec.limits;
+        let max_bytes = spec.max_bytes.or(limits.max_body_bytes).unwrap_or(u64::MAX);
+        let max_writes = spec.max_batch_writes.or(limits.max_batch_writes).unwrap_or(u32::MAX);
+        let batch = spec.batch.as_deref().and_then(batch::pointer_steps);
         self.routes.push_mut(Route {
             index: self.routes.len(),
             name: name.into(),
             ops: spec.ops,
-            max_bytes: spec.count_bytes.then(|| spec.max_bytes.unwrap_or(max_body_bytes)),
-            max_batch_writes: None,
+            max_bytes: spec.count_bytes.then_some(max_bytes),
+            max_batch_writes: batch.is_some().then_some(max_writes),
+            limits: Vec::new(),
             windows: Vec::new(),
-            scopes: scopes.map(|(at, name)| (at, name.into())).collect(),
+            scopes: Vec::new(),
+            body: BodyFormat { batch, has_collections: false },
+            writes_records: false,
         })
     }
 
     fn add_path(&mut self, index: usize, spec: &RouteSpec, findings: &mut Findings) {
-        if let Some(pattern) = &spec.path
-            && path::pattern_fault(pattern).is_none()
-            && let Some(twin) =
-                self.paths.get_or_insert_default().insert(spec.method(), pattern, index)
+        let Some(path) = &spec.path else { return };
+        let Ok(pattern) = pattern::parse(path) else { return };
+        if let Some(twin) =
+            self.paths.get_or_insert_default().insert(spec.method(), &pattern, index)
         {
             let (name, twin) = (&self.routes[index].name, &self.routes[twin].name);
-            let message =
-                format_args!("{pattern:?} has the method and shape of routes.{twin}.path");
+            let message = format_args!("{path:?} has the method and shape of routes.{twin}.path");
             findings.add(format_args!("routes.{name}.path"), message);
         }
+        let route = &mut self.routes[index];
+        let method = path.trim_end_matches('/').rsplit('.').next().unwrap_or_default();
+        route.writes_records = RECORD_METHODS.iter().any(|it| it.eq_ignore_ascii_case(method));
+        route.scopes.extend(pattern.into_iter().filter_map(|segment| match segment {
+            Segment::Parameter(parameter) => Some(parameter),
+            Segment::Literal(_) => None,
+        }));
+    }
+
+    fn add_limit(&mut self, limit: Limit, counts: &Counts) {
+        let is_listed = !counts.routes.is_empty();
+        let covered: BTreeSet<_> = match is_listed {
+            true => counts.routes.iter().map(|name| self.route(name).index).collect(),
+            false => (0..self.routes.len()).collect(),
+        };
+        if let (Unit::Calls, Figures::Window { limit: calls, period }) = (limit.unit, limit.figures)
+        {
+            covered.iter().for_each(|&it| self.routes[it].windows.push(self.windows.len()));
+            let (name, scope) = (limit.name.clone(), limit.scope.clone());
+            self.windows.push(Window {
+                name,
+                limit: calls.try_into().unwrap_or(u32::MAX),
+                period,
+                scope,
+            });
+        }
+        for index in covered {
+            let route = &mut self.routes[index];
+            let weight = counts.weights.get(&*route.name).copied().unwrap_or(1);
+            route.limits.push((self.limits.len(), weight));
+            // A blob is no record, and a body that is not counted has no size that bounds reading it.
+            let is_blob = self.spec.builtin_routes && &*route.name == "uploadBlob";
+            let has_records = (route.writes_records || is_listed) && !is_blob;
+            route.body.has_collections |=
+                !limit.collections.is_empty() && has_records && route.max_bytes.is_some();
+        }
+        self.limits.push(limit);
     }
 
     /// The rules as they were stated.
@@ -181,7 +266,18 @@ impl Rules {
         &self.routes
     }
 
-    /// Every window, in the order of their names.
+    /// The built-in and the declared routes.
+    pub fn named_routes(&self) -> &[Route] {
+        &self.routes[..self.routes.len() - 1]
+    }
+
+    /// The named buckets and then the windows, each in the order of their names.
+    #[inline]
+    pub fn limits(&self) -> &[Limit] {
+        &self.limits
+    }
+
+    /// Every window of calls, in the order of their names.
     #[inline]
     pub fn windows(&self) -> &[Window] {
         &self.windows
@@ -205,22 +301,28 @@ impl Rules {
     #[inline]
     pub fn route(&self, name: &str) -> &Route {
         let built_in = BUILT_IN_ROUTES.iter().position(|route| *route == name);
+        let built_in = built_in.filter(|_| self.spec.builtin_routes);
         let index = built_in.or_else(|| self.declared.get(name).copied());
         &self.routes[index.unwrap_or(self.routes.len() - 1)]
     }
 
     /// The route that meters a request, if any does.
     pub fn find(&self, method: &str, path: &str) -> Option<&Route> {
-        let declared = self.paths.as_ref().and_then(|tree| tree.find(method, path::segments(path)));
-        // A scope's value that spells a built-in method does not buy that method's price, unless it
-        // follows `xrpc`: no declared pattern may hide the built-in five where they are served.
-        let built_in =
-            path::built_in(method, path).filter(|_| declared.is_none() || path::is_xrpc(path));
-        Some(&self.routes[built_in.or(declared)?])
+        let built_in = self.find_built_in(method, path);
+        let Some(paths) = &self.paths else { return built_in };
+        let Some(declared) = paths.find(method, path) else { return built_in };
+        // Parameters that spell a built-in method do not buy its price. But no pattern hides the
+        // built-in five where they are served: in `/xrpc/`, at the root or as the pattern spells it.
+        let is_served = || {
+            path::is_xrpc(path)
+                && (paths.is_xrpc_route(declared) || path::segments(path).count() == 3)
+        };
+        Some(built_in.filter(|_| is_served()).unwrap_or(&self.routes[declared]))
     }
 
     /// The built-in route that a path's last segment names, whatever comes before it.
     pub fn find_built_in(&self, method: &str, path: &str) -> Option<&Route> {
-        Some(&self.routes[path::built_in(method, path)?])
+        let index = path::built_in(method, path).filter(|_| self.spec.builtin_routes)?;
+        Some(&self.routes[index])
     }
 }

@@ -4,20 +4,58 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// The part of a budget that is the same for every account. Its serde form is the told JSON.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+use crate::{
+    bucket::{DAY, Rate},
+    limit::{Figures, Unit},
+};
+
+/// The routes and limits of a budget, other than its ops and bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Spec {
-    #[serde(skip_serializing_if = "is_default")]
+    pub builtin_routes: bool,
     pub limits: LimitsSpec,
-    #[serde(skip_serializing_if = "is_default")]
     pub calls: CallsSpec,
-    #[serde(skip_serializing_if = "is_default")]
     pub routes: BTreeMap<String, RouteSpec>,
-    #[serde(skip_serializing_if = "is_default")]
+    pub buckets: BTreeMap<String, BucketSpec>,
     pub windows: BTreeMap<String, WindowSpec>,
-    #[serde(skip_serializing_if = "is_default")]
     pub max_scopes: Option<u32>,
+}
+
+impl Default for Spec {
+    fn default() -> Self {
+        let (limits, calls, routes, buckets, windows) = Default::default();
+        Self { builtin_routes: true, limits, calls, routes, buckets, windows, max_scopes: None }
+    }
+}
+
+impl Spec {
+    /// What each named limit counts, in the order of `Rules::limits`.
+    pub fn counts(&self) -> impl Iterator<Item = &Counts> {
+        let buckets = self.buckets.values().map(|bucket| &bucket.counts);
+        buckets.chain(self.windows.values().map(|window| &window.counts))
+    }
+
+    /// What binds an exempt account: the sizes, and any shared buckets with the routes that spend them.
+    pub(crate) fn for_exempt_account(&self) -> Self {
+        let mut buckets = self.buckets.clone();
+        buckets.retain(|_, bucket| bucket.shared);
+        let routes = if buckets.is_empty() { BTreeMap::new() } else { self.routes.clone() };
+        let Self { builtin_routes, limits, .. } = *self;
+        Self { builtin_routes, limits, routes, buckets, ..Self::default() }
+    }
+
+    /// Replaces the figures of the named limits, given in the order of `Rules::limits`.
+    pub(crate) fn set_figures(&mut self, figures: impl IntoIterator<Item = Figures>) {
+        let (mut buckets, mut windows) = (self.buckets.values_mut(), self.windows.values_mut());
+        for figures in figures {
+            match figures {
+                Figures::Bucket(rate) => buckets.next().map(|bucket| bucket.set_rate(rate)),
+                Figures::Window { limit, period } => {
+                    windows.next().map(|it| (it.limit, it.period_ms) = (limit, period / 1_000))
+                }
+            };
+        }
+    }
 }
 
 /// The largest requests that the server accepts.
@@ -59,6 +97,11 @@ pub struct RouteSpec {
     pub max_bytes: Option<u64>,
     #[serde(skip_serializing_if = "is_true")]
     pub count_bytes: bool,
+    /// A JSON pointer to the array for each of whose elements it costs `ops`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub batch: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_batch_writes: Option<u32>,
 }
 
 impl RouteSpec {
@@ -70,7 +113,68 @@ impl RouteSpec {
 
 impl Default for RouteSpec {
     fn default() -> Self {
-        Self { method: None, path: None, ops: 1, max_bytes: None, count_bytes: true }
+        Self {
+            method: None,
+            path: None,
+            ops: 1,
+            max_bytes: None,
+            count_bytes: true,
+            batch: None,
+            max_batch_writes: None,
+        }
+    }
+}
+
+/// The keys with which a bucket or a window chooses what it counts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counts {
+    #[serde(skip_serializing_if = "is_default")]
+    pub unit: Option<Unit>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub scope: Option<String>,
+    /// Empty means every route.
+    #[serde(skip_serializing_if = "is_default")]
+    pub routes: Vec<String>,
+    /// Empty means every op, in a collection or not.
+    #[serde(skip_serializing_if = "is_default")]
+    pub collections: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub weights: BTreeMap<String, u32>,
+}
+
+/// A named bucket.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BucketSpec {
+    #[serde(flatten)]
+    pub counts: Counts,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shared: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub per_hour: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub per_day: Option<u64>,
+    pub burst: u64,
+}
+
+impl BucketSpec {
+    /// Its unit, stated or not.
+    pub fn unit(&self) -> Unit {
+        self.counts.unit.unwrap_or(Unit::Ops)
+    }
+
+    pub fn rate(&self) -> Rate {
+        match self.per_day {
+            Some(refill) => Rate::per_day(refill, self.burst),
+            None => Rate::per_hour(self.per_hour.unwrap_or(0), self.burst),
+        }
+    }
+
+    fn set_rate(&mut self, Rate { refill, period, burst }: Rate) {
+        self.per_day = (period == DAY).then_some(refill);
+        self.per_hour = (period != DAY).then_some(refill);
+        self.burst = burst;
     }
 }
 
@@ -78,11 +182,22 @@ impl Default for RouteSpec {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct WindowSpec {
-    pub limit: u32,
+    pub limit: u64,
     pub period_ms: u64,
-    #[serde(skip_serializing_if = "is_default")]
-    pub scope: Option<String>,
-    pub routes: Vec<String>,
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+impl WindowSpec {
+    /// Its unit, stated or not.
+    pub fn unit(&self) -> Unit {
+        let usual = if self.counts.collections.is_empty() { Unit::Calls } else { Unit::Ops };
+        self.counts.unit.unwrap_or(usual)
+    }
+
+    pub fn figures(&self) -> Figures {
+        Figures::Window { limit: self.limit, period: self.period_ms.saturating_mul(1_000) }
+    }
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -97,31 +97,49 @@ fn decoded(path: &str) -> Vec<Vec<u8>> {
 
 type Found = (String, BTreeMap<usize, Vec<u8>>);
 
-/// The name and scopes of a request's route, found by trying every route.
-fn slow_route(routes: &[(&str, String)], method: &str, path: &str) -> Option<Found> {
-    let path = decoded(path);
-    let matches = routes.iter().enumerate().filter_map(|(name, (theirs, pattern))| {
-        let pattern = decoded(pattern);
+/// The best of the routes whose patterns fit a request, and which of its segments are scopes.
+fn best_fit(
+    routes: &[(&str, String)],
+    (method, path): (&str, &str),
+    is_exact: bool,
+) -> Option<(usize, Vec<bool>)> {
+    let split = |path: &str| match is_exact {
+        true => Vec::from_iter(path.split('/').map(Vec::from)),
+        false => Vec::from_iter(decoded(path).iter().map(|it| it.to_ascii_lowercase())),
+    };
+    let path = split(path);
+    let fitting = routes.iter().enumerate().filter_map(|(name, (theirs, pattern))| {
+        let pattern = split(pattern);
         let is_scope = Vec::from_iter(pattern.iter().map(|it| it.starts_with(b"{")));
+        let is_empty_end = |at: usize| is_exact && at + 1 == path.len() && path[at].is_empty();
+        let fits_at = |at| if is_scope[at] { !is_empty_end(at) } else { pattern[at] == path[at] };
         let fits = (method == *theirs || (method, *theirs) == ("HEAD", "GET"))
             && pattern.len() == path.len()
-            && (0..path.len())
-                .all(|at| is_scope[at] || pattern[at].eq_ignore_ascii_case(&path[at]));
+            && (0..path.len()).all(fits_at);
         // The earliest literal wins, and then the request's own method.
         fits.then_some((is_scope, method != *theirs, name))
     });
-    let declared = matches.min().map(|(is_scope, _, name)| {
-        let scopes = path.iter().cloned().enumerate().filter(|&(at, _)| is_scope[at]);
-        (name.to_string(), scopes.collect())
-    });
-    let is = |back, text: &[u8]| {
-        path.iter().nth_back(back).is_some_and(|it| it.eq_ignore_ascii_case(text))
+    fitting.min().map(|(is_scope, _, name)| (name, is_scope))
+}
+
+/// The name and scopes of a request's route, found by trying every route.
+fn slow_route(routes: &[(&str, String)], method: &str, path: &str) -> Option<Found> {
+    let is = |path: &str, back, text: &[u8]| {
+        decoded(path).iter().nth_back(back).is_some_and(|it| it.eq_ignore_ascii_case(text))
     };
-    let is_built_in = method == "POST" && is(0, b"com.atproto.repo.putRecord");
-    if is_built_in && (declared.is_none() || is(1, b"xrpc")) {
+    let is_xrpc = |(name, _): &(usize, _)| is(&routes[*name].1, 1, b"xrpc");
+    let [exact, lenient] = [true, false].map(|it| best_fit(routes, (method, path), it));
+    let declared = lenient.clone().filter(is_xrpc).or(exact).or(lenient);
+
+    let is_at_root = is(path, 1, b"xrpc") && decoded(path).len() == 3;
+    let is_built_in = method == "POST" && is(path, 0, b"com.atproto.repo.putRecord");
+    if is_built_in && (is_at_root || declared.as_ref().is_none_or(is_xrpc)) {
         return Some(("putRecord".into(), BTreeMap::new()));
     }
-    declared
+    declared.map(|(name, is_scope)| {
+        let scopes = decoded(path).into_iter().enumerate().filter(|&(at, _)| is_scope[at]);
+        (name.to_string(), scopes.collect())
+    })
 }
 
 proptest! {

@@ -4,6 +4,7 @@
 //!
 //! Depend on `didbot-serve`, which re-exports what you need from here.
 
+mod allowance;
 mod config;
 mod error;
 mod plan;
@@ -12,6 +13,7 @@ mod read;
 mod sections;
 mod settings;
 mod size;
+mod spec;
 #[expect(missing_docs, reason = "the fields are the keys of the config reference")]
 mod store;
 mod time;
@@ -26,9 +28,9 @@ pub use writes::WritesSection;
 pub mod internal {
     pub use didbot_budget::internal::{Finding, Findings};
 
+    pub use crate::allowance::Allowance;
     pub use crate::plan::CapacityPlan;
     pub use crate::sections::{Headers, Mode, ProxySection, Sections};
     pub use crate::settings::{MAX_ACCOUNT_BYTES, Settings};
     pub use crate::store::{OnFailure, StoreAddress, StoreSection, StoreUrl};
-    pub use crate::writes::Allowance;
 }

@@ -3,8 +3,8 @@
 use serde::Serialize;
 
 use crate::{
+    allowance::Allowance,
     settings::{Settings, largest_body},
-    writes::Allowance,
 };
 
 /// What an op adds to the host's log, whatever the size of its record.
@@ -38,8 +38,8 @@ pub struct CapacityPlan {
 
 impl Settings {
     /// The plan for an account with this allowance.
-    pub fn plan(&self, Allowance { ops, bytes }: &Allowance) -> CapacityPlan {
-        let largest = largest_body(self.rules.spec());
+    pub fn plan(&self, Allowance { ops, bytes, .. }: &Allowance) -> CapacityPlan {
+        let largest = largest_body(&self.rules);
         let max_log = (ops.burst + ops.refill) * LOG_BYTES_PER_OP;
         let sustained_log = ops.refill * LOG_BYTES_PER_OP;
         let after_burst = self.checkpoint_log_bytes.saturating_sub(ops.burst * LOG_BYTES_PER_OP);

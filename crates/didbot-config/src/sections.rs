@@ -2,9 +2,15 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
 
-use serde::{Deserialize, Serialize};
+use didbot_budget::internal::Unit;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::{size, store::StoreSection, time::Time, writes::WritesSection};
+use crate::{
+    size::{self, Size},
+    store::StoreSection,
+    time::Time,
+    writes::WritesSection,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -13,9 +19,11 @@ pub struct Sections {
     pub limits: LimitsSection,
     pub capacity: CapacitySection,
     pub meter: MeterSection,
+    pub plans: BTreeMap<String, PlanSection>,
     pub accounts: BTreeMap<String, AccountSection>,
     pub calls: CallsSection,
     pub routes: BTreeMap<String, RouteSection>,
+    pub buckets: BTreeMap<String, BucketSection>,
     pub windows: BTreeMap<String, WindowSection>,
     pub store: Option<StoreSection>,
     pub proxy: ProxySection,
@@ -47,11 +55,18 @@ pub struct CapacitySection {
     pub logs_records: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct MeterSection {
     pub mode: Mode,
     pub headers: Headers,
+    pub builtin_routes: bool,
+}
+
+impl Default for MeterSection {
+    fn default() -> Self {
+        Self { mode: Mode::default(), headers: Headers::default(), builtin_routes: true }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,24 +85,66 @@ pub enum Headers {
     None,
 }
 
-// It repeats the keys of `[writes]` because serde cannot deny unknown keys beside `flatten`.
+// Sections repeat each other's keys because serde cannot deny unknown keys beside `flatten`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct AccountSection {
-    pub exempt: bool,
+pub struct PlanSection {
     pub ops_per_hour: Option<u32>,
     pub ops_burst: Option<u32>,
     #[serde(deserialize_with = "size::deserialize")]
     pub bytes_per_hour: Option<u64>,
     #[serde(deserialize_with = "size::deserialize")]
     pub bytes_burst: Option<u64>,
+    pub buckets: BTreeMap<String, BucketFigures>,
+    pub windows: BTreeMap<String, WindowFigures>,
+}
+
+impl PlanSection {
+    pub fn writes(&self) -> WritesSection {
+        let Self { ops_per_hour, ops_burst, bytes_per_hour, bytes_burst, .. } = *self;
+        WritesSection { ops_per_hour, ops_burst, bytes_per_hour, bytes_burst }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AccountSection {
+    pub exempt: bool,
+    pub plan: Option<String>,
+    pub ops_per_hour: Option<u32>,
+    pub ops_burst: Option<u32>,
+    #[serde(deserialize_with = "size::deserialize")]
+    pub bytes_per_hour: Option<u64>,
+    #[serde(deserialize_with = "size::deserialize")]
+    pub bytes_burst: Option<u64>,
+    pub buckets: BTreeMap<String, BucketFigures>,
+    pub windows: BTreeMap<String, WindowFigures>,
 }
 
 impl AccountSection {
-    pub fn writes(&self) -> WritesSection {
-        let &Self { exempt: _, ops_per_hour, ops_burst, bytes_per_hour, bytes_burst } = self;
-        WritesSection { ops_per_hour, ops_burst, bytes_per_hour, bytes_burst }
+    /// The keys of a plan that it has itself.
+    pub fn own_keys(&self) -> PlanSection {
+        let Self { ops_per_hour, ops_burst, bytes_per_hour, bytes_burst, buckets, windows, .. } =
+            self.clone();
+        PlanSection { ops_per_hour, ops_burst, bytes_per_hour, bytes_burst, buckets, windows }
     }
+}
+
+/// What a plan or an account changes of a named bucket.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct BucketFigures {
+    pub per_hour: Option<Size>,
+    pub per_day: Option<Size>,
+    pub burst: Option<Size>,
+}
+
+/// What a plan or an account changes of a window.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct WindowFigures {
+    pub limit: Option<Size>,
+    pub period: Option<Time>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,15 +165,53 @@ pub struct RouteSection {
     #[serde(deserialize_with = "size::deserialize")]
     pub max_bytes: Option<u64>,
     pub count_bytes: Option<bool>,
+    pub batch: Option<String>,
+    pub max_batch_writes: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct BucketSection {
+    pub per_hour: Option<Size>,
+    pub per_day: Option<Size>,
+    pub burst: Option<Size>,
+    pub shared: bool,
+    pub unit: Option<Unit>,
+    pub routes: Option<Vec<String>>,
+    pub collections: Option<Vec<String>>,
+    pub scope: Option<String>,
+    pub weights: BTreeMap<String, u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(remote = "Self", deny_unknown_fields)]
 pub struct WindowSection {
-    pub limit: u32,
+    pub limit: Size,
     pub period: Option<Time>,
+    pub unit: Option<Unit>,
+    pub routes: Option<Vec<String>>,
+    pub collections: Option<Vec<String>>,
     pub scope: Option<String>,
-    pub routes: Vec<String>,
+    #[serde(default)]
+    pub weights: BTreeMap<String, u32>,
+}
+
+impl<'de> Deserialize<'de> for WindowSection {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match Self::deserialize(deserializer)? {
+            Self { unit: None, collections: None, routes: None, .. } => Err(de::Error::custom(
+                "missing field `routes`; name the routes whose calls it counts, \
+                 or set unit = \"ops\" or \"bytes\" to count those of every route",
+            )),
+            window => Ok(window),
+        }
+    }
+}
+
+impl Serialize for WindowSection {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, serializer)
+    }
 }
 
 /// Only the program reads it.

@@ -3,28 +3,32 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytesize::{GIB, KIB, MIB};
-use didbot_budget::internal::{
-    CallsSpec, Findings, LimitsSpec, RouteSpec, Rules, Spec, WindowSpec,
-};
+use didbot_budget::internal::{Findings, Rules};
 
 use crate::{
+    allowance::{Allowance, Overrides},
     config::Config,
     error::ConfigError,
-    sections::{CallsSection, RouteSection, Sections, WindowSection},
-    writes::{Allowance, WritesCheck, WritesSection},
+    sections::{PlanSection, Sections},
+    spec::spec,
+    writes::WritesCheck,
 };
 
 /// The longest account, in bytes: that of the longest DID.
 pub const MAX_ACCOUNT_BYTES: usize = 2_048;
 
 /// A config that has passed the startup checks, with its defaults filled in.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Settings {
-    /// The buckets of an account that `accounts` does not list.
+    /// The figures of an account with no plan and no keys of its own.
     pub writes: Allowance,
-    /// The accounts with buckets of their own, or with none because they are exempt.
+    /// The figures of each plan.
+    pub plans: BTreeMap<String, Allowance>,
+    /// The figures of each account in the config if the host names no plan, or `None` if exempt.
     pub accounts: BTreeMap<String, Option<Allowance>>,
-    /// Limits, calls, routes and windows.
+    /// The own keys of those accounts whose plan the config leaves to the host.
+    pub(crate) own_keys: BTreeMap<String, Overrides>,
+    /// Sizes, calls, routes, named buckets and windows.
     pub rules: Arc<Rules>,
     /// `limits.body_timeout`.
     pub body_timeout: Duration,
@@ -55,13 +59,15 @@ impl Settings {
         let file = config.sections();
         let max_scopes = file.limits.max_scopes.unwrap_or(10_000);
         let log_budget_bytes = file.capacity.log_budget_bytes.unwrap_or(2 * GIB);
-        let spec = spec(file, max_scopes, &mut findings);
+        let rules = Rules::new(spec(file, max_scopes, &mut findings), &mut findings);
         let max_buffered_bytes = file.limits.max_buffered_bytes.unwrap_or(256 * MIB);
         let mut settings = Self {
-            max_buffered_bytes: max_buffered_bytes.max(largest_body(&spec)),
-            writes: Allowance::DEFAULT.with(&file.writes),
+            max_buffered_bytes: max_buffered_bytes.max(largest_body(&rules)),
+            writes: Allowance::new(&file.writes, &rules),
+            plans: BTreeMap::new(),
             accounts: BTreeMap::new(),
-            rules: Arc::new(Rules::new(spec, &mut findings)),
+            own_keys: BTreeMap::new(),
+            rules: Arc::new(rules),
             body_timeout: file.limits.body_timeout.map_or(Duration::from_secs(300), |it| it.0),
             max_scopes,
             log_budget_bytes,
@@ -71,6 +77,7 @@ impl Settings {
             logs_records: file.capacity.logs_records,
             warnings: Findings::default(),
         };
+        settings.add_plans(file, &mut findings);
         settings.add_accounts(file, &mut findings);
         settings.check_capacity(&mut findings);
         settings.warn_of_idle_routes();
@@ -84,21 +91,64 @@ impl Settings {
         if findings.0.is_empty() { Ok(settings) } else { Err(ConfigError::from_findings(findings)) }
     }
 
+    /// An account's figures, or `None` if it is exempt.
+    ///
+    /// Its own keys beat its plan, and a plan in the config beats `host_plan`. A plan that does not
+    /// exist means the defaults.
+    pub fn allowance(&self, account: Option<&str>, host_plan: Option<&str>) -> Option<Allowance> {
+        let planned = host_plan.and_then(|plan| self.plans.get(plan)).unwrap_or(&self.writes);
+        match account.and_then(|account| self.own_keys.get(account)) {
+            Some(own_keys) => Some(planned.with(own_keys)),
+            None => account
+                .and_then(|it| self.accounts.get(it))
+                .cloned()
+                .unwrap_or(Some(planned.clone())),
+        }
+    }
+
+    fn add_plans(&mut self, file: &Sections, findings: &mut Findings) {
+        let check = WritesCheck::for_plans(&self.rules);
+        for (name, section) in &file.plans {
+            let key = format!("plans.{}", name.escape_debug());
+            findings.name(&key, name, &[]);
+            let plan = self.writes.with(&Overrides::new(&key, section, &self.rules, findings));
+            check.run(
+                &key,
+                plan.writes(),
+                Some(self.writes.writes()),
+                (findings, &mut self.warnings),
+            );
+            self.plans.insert(name.clone(), Allowance { plan: Some(name.as_str().into()), ..plan });
+        }
+    }
+
     fn add_accounts(&mut self, file: &Sections, findings: &mut Findings) {
         let check = WritesCheck::new(&self.rules);
-        check.run("writes", &self.writes, None, (findings, &mut self.warnings));
+        check.run("writes", self.writes.writes(), None, (findings, &mut self.warnings));
         for (account, section) in &file.accounts {
-            let name = format!("accounts.{account:?}");
+            let (key, own_keys) = (format!("accounts.{account:?}"), section.own_keys());
             if !(1..=MAX_ACCOUNT_BYTES).contains(&account.len()) {
-                findings.add(&name, format_args!("an account is 1 to {MAX_ACCOUNT_BYTES} bytes"));
+                findings.add(&key, format_args!("an account is 1 to {MAX_ACCOUNT_BYTES} bytes"));
             }
-            if section.exempt && section.writes() != WritesSection::default() {
-                let message = "an exempt account has no buckets; remove `exempt` or the figures";
-                findings.add(format_args!("{name}.exempt"), message);
+            if section.exempt && (section.plan.is_some() || own_keys != PlanSection::default()) {
+                let message = "an exempt account has no buckets; remove `exempt` or the other keys";
+                findings.add(format_args!("{key}.exempt"), message);
             }
-            let allowance = self.writes.with(&section.writes());
-            check.run(&name, &allowance, Some(&self.writes), (findings, &mut self.warnings));
-            self.accounts.insert(account.clone(), (!section.exempt).then_some(allowance));
+            if let Some(plan) = section.plan.as_ref().filter(|it| !self.plans.contains_key(*it)) {
+                let message = format_args!(
+                    "there is no plan {plan:?}, so the defaults apply; correct it, or declare it in [plans]"
+                );
+                self.warnings.add(format_args!("{key}.plan"), message);
+            }
+            let planned =
+                section.plan.as_ref().and_then(|it| self.plans.get(it)).unwrap_or(&self.writes);
+            let own_keys = Overrides::new(&key, &own_keys, &self.rules, findings);
+            let own = planned.with(&own_keys);
+            check.run(&key, own.writes(), Some(planned.writes()), (findings, &mut self.warnings));
+            self.accounts.insert(account.clone(), (!section.exempt).then_some(own));
+            if !section.exempt && section.plan.is_none() {
+                self.own_keys.insert(account.clone(), own_keys);
+            }
         }
     }
 
@@ -131,12 +181,12 @@ impl Settings {
     fn warn_of_idle_scopes(&mut self) {
         let spec = self.rules.spec();
         for (name, window) in &spec.windows {
-            let Some(scope) = &window.scope else { continue };
+            let Some(scope) = &window.counts.scope else { continue };
             let may_have_it = |route: &String| {
                 spec.routes.get(route).is_some_and(|route| route.path.is_none())
-                    || self.rules.route(route).scopes.iter().any(|(_, name)| **name == **scope)
+                    || self.rules.route(route).scopes.iter().any(|it| it.name == *scope)
             };
-            if !window.routes.iter().any(may_have_it) {
+            if !window.counts.routes.is_empty() && !window.counts.routes.iter().any(may_have_it) {
                 let message = format_args!(
                     "none of its routes has {{{scope}}} in its path, so no request spends it"
                 );
@@ -147,53 +197,6 @@ impl Settings {
 }
 
 /// The largest body that is charged.
-pub(crate) fn largest_body(spec: &Spec) -> u64 {
-    let limits = [spec.limits.max_body_bytes, spec.limits.max_blob_bytes];
-    spec.routes.values().map(|route| route.max_bytes).chain(limits).flatten().max().unwrap_or(0)
-}
-
-/// The rules in the form in which they are told to clients.
-fn spec(file: &Sections, max_scopes: u32, findings: &mut Findings) -> Spec {
-    let max_body_bytes = file.limits.max_body_bytes.unwrap_or(2 * MIB);
-    let CallsSection { per_second, burst, in_flight, scope } = file.calls.clone();
-    if scope.is_some() && per_second.is_none() && in_flight.is_none() {
-        findings.add("calls.scope", "it scopes nothing; set calls.per_second or calls.in_flight");
-    }
-    let is_scoped = scope.is_some() || file.windows.values().any(|window| window.scope.is_some());
-    let route = |(name, it): (&String, _)| (name.clone(), route_spec(it, max_body_bytes));
-    let window = |(name, it): (&String, _)| (name.clone(), window_spec(name, it, findings));
-    Spec {
-        limits: LimitsSpec {
-            max_batch_writes: file.limits.max_batch_writes.or(Some(200)),
-            max_body_bytes: Some(max_body_bytes),
-            max_blob_bytes: file.limits.max_blob_bytes.or(Some(max_body_bytes)),
-        },
-        calls: CallsSpec { per_second, burst: burst.or(per_second), in_flight, scope },
-        routes: file.routes.iter().map(route).collect(),
-        windows: file.windows.iter().map(window).collect(),
-        max_scopes: (is_scoped || max_scopes == 0).then_some(max_scopes),
-    }
-}
-
-fn route_spec(route: &RouteSection, max_body_bytes: u64) -> RouteSpec {
-    let count_bytes = route.count_bytes.unwrap_or(true);
-    let method = route.method.as_deref().or(route.path.as_ref().map(|_| "POST"));
-    RouteSpec {
-        method: method.map(str::to_ascii_uppercase),
-        path: route.path.clone(),
-        ops: route.ops.unwrap_or(1),
-        max_bytes: route.max_bytes.or(count_bytes.then_some(max_body_bytes)),
-        count_bytes,
-    }
-}
-
-fn window_spec(name: &str, window: &WindowSection, findings: &mut Findings) -> WindowSpec {
-    let WindowSection { limit, period, scope, routes } = window.clone();
-    let period = period.map_or(Duration::from_secs(1), |it| it.0);
-    let period_ms = period.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX);
-    if Duration::from_millis(period_ms) != period {
-        let message = format_args!("{period:?} is not whole milliseconds; {period_ms}ms passes");
-        findings.add(format_args!("windows.{name}.period"), message);
-    }
-    WindowSpec { limit, period_ms, scope, routes }
+pub(crate) fn largest_body(rules: &Rules) -> u64 {
+    rules.named_routes().iter().filter_map(|route| route.max_bytes).max().unwrap_or(0)
 }

@@ -3,17 +3,35 @@
 use std::fmt;
 
 use bytesize::ByteSize;
-use serde::de::{self, Deserialize, Deserializer, Unexpected, Visitor};
+use serde::{
+    Serialize, Serializer,
+    de::{self, Deserialize, Deserializer, Unexpected, Visitor},
+};
 
 pub(crate) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
-    Ok(Option::<Size>::deserialize(from)?.map(|size| size.0))
+    Ok(Option::<Size>::deserialize(from)?.map(|size| size.value))
 }
 
-struct Size(u64);
+/// A number that may be written as a size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Size {
+    pub value: u64,
+    /// Whether it was written as text, which makes sense only for bytes.
+    pub is_text: bool,
+}
 
 impl<'de> Deserialize<'de> for Size {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(SizeVisitor)
+    }
+}
+
+impl Serialize for Size {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.is_text {
+            true => serializer.collect_str(&self.value),
+            false => serializer.serialize_u64(self.value),
+        }
     }
 }
 
@@ -23,21 +41,25 @@ impl Visitor<'_> for SizeVisitor {
     type Value = Size;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a size below 16 EiB: a whole number of bytes, or text such as \"64 MiB\"")
+        f.write_str("a whole number, or for bytes a size below 16 EiB such as \"64 MiB\"")
     }
 
-    fn visit_u64<E>(self, bytes: u64) -> Result<Size, E> {
-        Ok(Size(bytes))
+    fn visit_u64<E>(self, value: u64) -> Result<Size, E> {
+        Ok(Size { value, is_text: false })
     }
 
     fn visit_i64<E: de::Error>(self, bytes: i64) -> Result<Size, E> {
-        bytes.try_into().map(Size).map_err(|_| E::invalid_value(Unexpected::Signed(bytes), &self))
+        let value =
+            bytes.try_into().map_err(|_| E::invalid_value(Unexpected::Signed(bytes), &self))?;
+        self.visit_u64(value)
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Size, E> {
         match text.trim().parse() {
             // bytesize saturates where a unit makes the size overflow.
-            Ok(ByteSize(bytes)) if bytes < u64::MAX || text.parse() == Ok(bytes) => Ok(Size(bytes)),
+            Ok(ByteSize(bytes)) if bytes < u64::MAX || text.parse() == Ok(bytes) => {
+                Ok(Size { value: bytes, is_text: true })
+            }
             _ => Err(E::invalid_value(Unexpected::Str(text), &self)),
         }
     }

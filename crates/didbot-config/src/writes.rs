@@ -1,9 +1,9 @@
-//! The `[writes]` section: its defaults and its checks.
+//! The `[writes]` section and its checks.
 
 use std::ops::RangeInclusive;
 
 use bytesize::{ByteSize, GIB, MIB};
-use didbot_budget::internal::{Findings, Rate, Rules};
+use didbot_budget::internal::{Findings, Rules};
 use serde::{Deserialize, Serialize};
 
 use crate::size;
@@ -31,38 +31,6 @@ pub struct WritesSection {
     pub bytes_burst: Option<u64>,
 }
 
-/// An account's two buckets, with every key filled in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Allowance {
-    /// The bucket of write ops.
-    pub ops: Rate,
-    /// The bucket of request bytes.
-    pub bytes: Rate,
-}
-
-impl Allowance {
-    pub(crate) const DEFAULT: Self =
-        Self { ops: Rate::per_hour(3_600, 1_000), bytes: Rate::per_hour(64 * MIB, 8 * MIB) };
-
-    /// This allowance, changed by the keys that `section` sets.
-    pub(crate) fn with(&self, section: &WritesSection) -> Self {
-        Self {
-            ops: Rate::per_hour(
-                section.ops_per_hour.map_or(self.ops.refill, u64::from),
-                section.ops_burst.map_or(self.ops.burst, u64::from),
-            ),
-            bytes: Rate::per_hour(
-                section.bytes_per_hour.unwrap_or(self.bytes.refill),
-                section.bytes_burst.unwrap_or(self.bytes.burst),
-            ),
-        }
-    }
-
-    fn values(&self) -> [u64; 4] {
-        [self.ops.refill, self.ops.burst, self.bytes.refill, self.bytes.burst]
-    }
-}
-
 /// What the four keys must and should be, given the largest requests that the rules allow.
 pub(crate) struct WritesCheck([KeyCheck; 4]);
 
@@ -76,23 +44,30 @@ struct KeyCheck {
 impl WritesCheck {
     pub(crate) fn new(rules: &Rules) -> Self {
         let spec = rules.spec();
-        let mut ops =
-            vec![(spec.limits.max_batch_writes.map(u64::from), "limits.max_batch_writes".into())];
-        let mut bytes = vec![
-            (spec.limits.max_body_bytes, "limits.max_body_bytes".into()),
-            (spec.limits.max_blob_bytes, "limits.max_blob_bytes".into()),
-        ];
+        let (mut ops, mut bytes) = (Vec::new(), Vec::new());
+        if spec.builtin_routes {
+            ops.push((
+                spec.limits.max_batch_writes.map(u64::from),
+                "limits.max_batch_writes".into(),
+            ));
+            bytes.push((spec.limits.max_body_bytes, "limits.max_body_bytes".into()));
+            bytes.push((spec.limits.max_blob_bytes, "limits.max_blob_bytes".into()));
+        }
         for (name, route) in &spec.routes {
-            ops.push((Some(route.ops.into()), format!("routes.{name}.ops")));
+            let batch = if route.batch.is_some() { " times its max_batch_writes" } else { "" };
+            let most = u64::from(route.ops) * u64::from(route.max_batch_writes.unwrap_or(1));
+            ops.push((Some(most), format!("routes.{name}.ops{batch}")));
             bytes.push((route.max_bytes, format!("routes.{name}.max_bytes")));
         }
         // Of equals the first is named, as the later ones may only have inherited from it.
         let largest = |limits: Vec<(Option<u64>, String)>| {
             let (value, key) = limits.into_iter().rev().max_by_key(|it| it.0).unwrap_or_default();
-            (
-                value.unwrap_or(0).max(1),
-                format!("is below {key}, so no wait would admit such a request"),
-            )
+            match value {
+                None | Some(0) => (1, "would admit nothing".into()),
+                Some(value) => {
+                    (value, format!("is below {key}, so no wait would admit such a request"))
+                }
+            }
         };
         let some = || (1, "would never refill the bucket".into());
         Self([
@@ -103,19 +78,37 @@ impl WritesCheck {
         ])
     }
 
-    /// Checks the values of the section `name`, less those that it shares with `inherited`, which
-    /// have been reported already.
+    /// The same for a plan, whose bursts may be below the largest request, which it then refuses.
+    pub(crate) fn for_plans(rules: &Rules) -> Self {
+        let Self([ops_per_hour, ops_burst, bytes_per_hour, bytes_burst]) = Self::new(rules);
+        let lowered = |check: KeyCheck| KeyCheck {
+            least: (1, "would admit nothing".into()),
+            reasonable: 1..=*check.reasonable.end(),
+            ..check
+        };
+        let slower =
+            |check: KeyCheck| KeyCheck { reasonable: 1..=*check.reasonable.end(), ..check };
+        Self([
+            slower(ops_per_hour),
+            lowered(ops_burst),
+            slower(bytes_per_hour),
+            lowered(bytes_burst),
+        ])
+    }
+
+    /// Checks the values of the section `name`, in the order of [`WritesSection`]'s keys, less those
+    /// that it shares with `inherited`, which have been reported already.
     pub(crate) fn run(
         &self,
         name: &str,
-        allowance: &Allowance,
-        inherited: Option<&Allowance>,
+        values: [u64; 4],
+        inherited: Option<[u64; 4]>,
         (findings, warnings): (&mut Findings, &mut Findings),
     ) {
         for (index, KeyCheck { key, least: (least, why), reasonable }) in self.0.iter().enumerate()
         {
-            let value = allowance.values()[index];
-            if inherited.is_some_and(|inherited| inherited.values()[index] == value) {
+            let value = values[index];
+            if inherited.is_some_and(|inherited| inherited[index] == value) {
                 continue;
             }
             let show = |value: u64| match key.starts_with("bytes") {

@@ -36,7 +36,8 @@ mod slot;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use didbot_budget::{
-    BatchError, Budget, BudgetBuilder, BudgetError, Call, HourlyBudget, RouteBudget, WindowBudget,
+    BatchError, BucketBudget, Budget, BudgetBuilder, BudgetError, Call, HourlyBudget, NamedLimit,
+    RouteBudget, WindowBudget,
 };
 pub use error::PaceError;
 #[cfg(feature = "reqwest")]

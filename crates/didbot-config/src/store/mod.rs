@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::url::redact;
 pub use self::url::{StoreAddress, StoreUrl};
-use crate::{settings::Settings, time::Time, writes::Allowance};
+use crate::{allowance::Allowance, settings::Settings, time::Time};
 
 // The store counts in doubles. Within these two, every sum that it makes is below 2^53.
 const CENTURY: Micros = 876_600 * HOUR;
@@ -79,8 +79,9 @@ impl StoreSection {
         }
         check_exact("writes", &settings.writes, None, findings);
         for (account, own) in &settings.accounts {
-            let (name, own) = (format!("accounts.{account:?}"), own.unwrap_or(settings.writes));
-            check_exact(&name, &own, Some(&settings.writes), findings);
+            let (name, own) =
+                (format!("accounts.{account:?}"), own.as_ref().unwrap_or(&settings.writes));
+            check_exact(&name, own, Some(&settings.writes), findings);
         }
         for window in settings.rules.windows().iter().filter(|window| window.period > CENTURY) {
             let message = "the store keeps no period longer than 100 years";

@@ -49,8 +49,8 @@ fn effective(setup: &Setup) -> Value {
         let window = json!({
             "limit": window.limit,
             "period": format!("{}ms", window.period_ms),
-            "scope": window.scope,
-            "routes": window.routes,
+            "scope": window.counts.scope,
+            "routes": window.counts.routes,
         });
         (name.clone(), window)
     });
@@ -99,7 +99,7 @@ fn effective(setup: &Setup) -> Value {
     })
 }
 
-fn buckets(Allowance { ops, bytes }: &Allowance) -> Value {
+fn buckets(Allowance { ops, bytes, .. }: &Allowance) -> Value {
     json!({
         "ops_per_hour": ops.refill,
         "ops_burst": ops.burst,

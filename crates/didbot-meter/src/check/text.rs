@@ -86,7 +86,7 @@ fn bucket(rate: Rate, show: fn(u64) -> String) -> String {
 }
 
 fn account(allowance: &Option<Allowance>) -> String {
-    allowance.map_or("exempt".into(), |Allowance { ops, bytes }| {
+    allowance.clone().map_or("exempt".into(), |Allowance { ops, bytes, .. }| {
         format!("ops {}; bytes {}", bucket(ops, grouped), bucket(bytes, size))
     })
 }
@@ -119,9 +119,9 @@ fn route(route: &RouteSpec) -> String {
     format!("{request}: {} {ops} and {bytes}", grouped(route.ops.into()))
 }
 
-fn window(WindowSpec { limit, period_ms, scope, routes }: &WindowSpec) -> String {
-    let (limit, period) =
-        (grouped((*limit).into()), format_duration(Duration::from_millis(*period_ms)));
+fn window(WindowSpec { limit, period_ms, counts }: &WindowSpec) -> String {
+    let (scope, routes) = (&counts.scope, &counts.routes);
+    let (limit, period) = (grouped(*limit), format_duration(Duration::from_millis(*period_ms)));
     format!("{limit} in {period} {}, spent by {}", for_each(scope), routes.join(", "))
 }
 

@@ -27,8 +27,9 @@ pub(super) struct Payer<'a> {
 impl Allowances {
     pub(super) fn new(settings: &Settings) -> Self {
         let secret = Secret::random();
-        let overrides = settings.accounts.iter().map(|(name, own)| (secret.account(name), *own));
-        Self { secret, default: settings.writes, overrides: overrides.collect() }
+        let overrides =
+            settings.accounts.iter().map(|(name, own)| (secret.account(name), own.clone()));
+        Self { secret, default: settings.writes.clone(), overrides: overrides.collect() }
     }
 
     /// `None` if the account is exempt.

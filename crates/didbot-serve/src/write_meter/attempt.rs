@@ -100,7 +100,7 @@ impl<'a> Attempt<'a> {
     fn bill(&self, call: &'a Call) -> Result<Option<Bill<'a>>, Cause> {
         let cost = price(self.route, call)?;
         let Some(payer) = self.payer else { return Ok(None) };
-        let Allowance { ops, bytes } = payer.allowance;
+        let Allowance { ops, bytes, .. } = payer.allowance;
         let cost = cost.within(ops.burst, bytes.burst).map_err(Cause::Oversize)?;
         Ok(Some(Bill { payer, route: self.route, call, cost }))
     }

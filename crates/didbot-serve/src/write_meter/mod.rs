@@ -71,7 +71,8 @@ mod store;
 mod table;
 
 pub use didbot_budget::{
-    BatchError, Budget, BudgetBuilder, BudgetError, Call, HourlyBudget, RouteBudget, WindowBudget,
+    BatchError, BucketBudget, Budget, BudgetBuilder, BudgetError, Call, HourlyBudget, NamedLimit,
+    RouteBudget, WindowBudget,
 };
 pub use didbot_config::{Config, ConfigError, WritesSection};
 

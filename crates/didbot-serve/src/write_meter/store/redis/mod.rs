@@ -63,7 +63,7 @@ impl Shared {
         if !answer.is_paid {
             return self.over(bill, &answer).map(Err).ok_or(Failed);
         }
-        let allowance = *bill.payer.allowance;
+        let allowance = bill.payer.allowance.clone();
         let [ops_lack, _] = answer.deficit(&allowance);
         let claim = Claim { key, request: request.refund(&answer), allowance };
         Ok(Ok(Receipt { key: bill.payer.key, ops_lack, claim: super::Claim::Shared(claim.into()) }))

@@ -139,7 +139,7 @@ impl Answer {
     }
 
     /// The drops that the ops bucket and the bytes bucket lack.
-    pub(super) fn deficit(&self, Allowance { ops, bytes }: &Allowance) -> [u128; 2] {
+    pub(super) fn deficit(&self, Allowance { ops, bytes, .. }: &Allowance) -> [u128; 2] {
         let [now, _, _, ops_at, ops_drops, _, _, bytes_at, bytes_drops] = self.numbers(self.state);
         [(ops, ops_at, ops_drops), (bytes, bytes_at, bytes_drops)]
             .map(|(rate, at, drops)| rate.refilled(at.saturating_sub(now)) + u128::from(drops))
