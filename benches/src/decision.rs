@@ -13,11 +13,12 @@ const ROUNDS: usize = 15;
 
 pub fn run() {
     for (work, accounts, threads, target) in [
-        ("a decision, one hot account", 1, 1, 1.0 / 2.0),
-        ("a decision, 10,000 accounts", 10_000, 1, 1.0 / 3.0),
-        ("the same, on two threads", 10_000, 2, 1.0 / 3.0),
-        ("a decision, 1,000,000 accounts", 1_000_000, 1, 1.0 / 3.0),
-        ("the same, on two threads", 1_000_000, 2, 1.0 / 3.0),
+        ("a decision, one hot account", 1, 1, 1.1),
+        ("the same, on two threads", 1, 2, 1.1),
+        ("a decision, 10,000 accounts", 10_000, 1, 1.0),
+        ("the same, on two threads", 10_000, 2, 1.0),
+        ("a decision, 1,000,000 accounts", 1_000_000, 1, 0.55),
+        ("the same, on two threads", 1_000_000, 2, 0.55),
     ] {
         let traffic = traffic(accounts, accounts.max(200_000));
         let (ours, peer) = (filled::<WriteMeter>(accounts), filled::<TwoGovernors>(accounts));

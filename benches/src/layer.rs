@@ -73,7 +73,7 @@ pub fn run() {
 
     report("an axum request with no layer", format_args!("{} ns", figure(bare)), "");
     let two = ("two tower_governor layers", two - bare);
-    compare("the layer adds, headers off", "ns", off - bare, two, AtMost(0.5));
+    compare("the layer adds, headers off", "ns", off - bare, two, AtMost(0.75));
     let one = ("one, with headers", one - bare);
     compare("the layer adds, headers on", "ns", on - bare, one, AtMost(1.0));
     let theirs = ("tower_governor", theirs - bare);

@@ -30,6 +30,21 @@ async fn a_late_refund_gives_back_only_what_time_has_not() {
 }
 
 #[tokio::test]
+async fn calls_that_are_all_refunded_leave_the_bucket_full_in_any_order() {
+    for (calls, ops, stride) in [(2, 500, 1), (64, 15, 1), (64, 15, 7), (64, 15, 64)] {
+        let (meter, _clock) = meter("");
+        let mut permits = Vec::new();
+        for _ in 0..calls {
+            permits.push(charge(&meter, ops).await);
+        }
+        while !permits.is_empty() {
+            permits.remove((permits.len() * 64 - stride) % permits.len()).refund().await;
+        }
+        assert_eq!(ops_left(&meter).await, 1_000, "{calls} calls, by {stride}");
+    }
+}
+
+#[tokio::test]
 async fn a_full_bucket_forgets_no_refund_while_an_earlier_charge_could_claim_it() {
     let (meter, clock) = meter("");
     let (first, second) = (charge(&meter, 100).await, charge(&meter, 10).await);

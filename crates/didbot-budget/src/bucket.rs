@@ -61,6 +61,12 @@ impl Rate {
         scaled.div_ceil(self.refill.into()).try_into().unwrap_or(Micros::MAX)
     }
 
+    /// The time in which an empty bucket fills, rounded up.
+    #[inline]
+    pub fn time_to_fill(&self) -> Micros {
+        self.time_for(self.scaled(self.burst))
+    }
+
     /// The whole tokens in a bucket with this deficit.
     #[inline]
     pub fn remaining(&self, deficit: u128) -> u64 {

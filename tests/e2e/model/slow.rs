@@ -49,7 +49,7 @@ impl Bucket {
 struct Charge {
     attempt: Attempt,
     at: u64,
-    /// For each bucket: what it lacked just afterwards, less the other refunds since.
+    /// For each bucket: what it lacked just afterwards, less the refunds of earlier charges since.
     lack: [BigRational; 2],
     is_refunded: bool,
     is_in_flight: bool,
@@ -112,7 +112,7 @@ impl Model {
             let unrefilled = &charge.lack[at] - &bucket.per_micro * exact(now - charge.at);
             let back = unrefilled.clamp(exact(0), exact(charge.attempt.cost[at]));
             bucket.add(now, back.clone());
-            self.charges.iter_mut().for_each(|other| other.lack[at] -= &back);
+            self.charges[number..].iter_mut().for_each(|later| later.lack[at] -= &back);
         }
         self.charges[number].is_refunded = true;
         self.finish(number);

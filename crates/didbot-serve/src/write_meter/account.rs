@@ -3,8 +3,6 @@ use std::{fmt, str::FromStr, sync::Arc};
 use arrayvec::ArrayString;
 use didbot_config::internal::MAX_ACCOUNT_BYTES;
 
-const PLC_BYTES: usize = 32;
-
 /// Who pays for a write: any text of 1 to 2,048 bytes, compared exactly.
 ///
 /// Put one into a request's extensions once its credentials are verified. Making one from a
@@ -41,16 +39,12 @@ impl Account {
 impl FromStr for Account {
     type Err = AccountError;
 
-    #[inline(always)]
+    #[inline]
     fn from_str(text: &str) -> Result<Self, AccountError> {
         if !(1..=MAX_ACCOUNT_BYTES).contains(&text.len()) {
             return Err(AccountError { bytes: text.len() });
         }
-        let inline = |text| ArrayString::from(text).map(Text::Inline);
-        // The same call twice, so that a `did:plc` is copied by a length known at compile time.
-        let stored =
-            if text.len() == PLC_BYTES { inline(&text[..PLC_BYTES]) } else { inline(text) };
-        Ok(Self(stored.unwrap_or_else(|_| Text::Shared(text.into()))))
+        Ok(Self(ArrayString::from(text).map_or_else(|_| Text::Shared(text.into()), Text::Inline)))
     }
 }
 

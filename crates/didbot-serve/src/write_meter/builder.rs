@@ -6,15 +6,27 @@ use didbot_config::{
 };
 
 use super::{
-    Clock, Decision, WriteMeter,
-    allowances::Allowances,
-    body::Reading,
-    gate::Gate,
-    handle::Registration,
-    meter::Inner,
-    observe::{Hook, Observer},
+    buffers::Buffers,
+    calls::CallLimiter,
+    clock::Clock,
+    decide::Decider,
+    meter::{Inner, WriteMeter},
+    observe::{Decision, Hook, Observer},
+    policy::Policy,
     store::Store,
 };
+
+impl WriteMeter {
+    /// A meter whose buckets are all full. Fails if the config does not pass the startup checks.
+    pub fn new(config: &Config) -> Result<Self, ConfigError> {
+        Self::builder(config).build()
+    }
+
+    /// Like [`new`](Self::new), for a meter with a clock or a hook of its own.
+    pub fn builder(config: &Config) -> WriteMeterBuilder {
+        WriteMeterBuilder { config: config.clone(), clock: None, hook: None }
+    }
+}
 
 /// Builds a [`WriteMeter`] with what a config file cannot hold.
 ///
@@ -37,10 +49,6 @@ pub struct WriteMeterBuilder {
 }
 
 impl WriteMeterBuilder {
-    pub(super) fn new(config: &Config) -> Self {
-        Self { config: config.clone(), clock: None, hook: None }
-    }
-
     /// Takes the time from a [`ManualClock`](super::ManualClock) or from [`Clock::tokio`].
     pub fn clock(self, clock: impl Into<Clock>) -> Self {
         Self { clock: Some(clock.into()), ..self }
@@ -63,25 +71,21 @@ impl WriteMeterBuilder {
         for warning in &settings.warnings.0 {
             tracing::warn!("{warning}");
         }
-        let clock = self.clock.clone().unwrap_or_else(Clock::real);
-        let allowances = Arc::new(Allowances::new(&settings));
-        let store = Store::new(settings.rules.clone(), allowances.clone(), clock.clone());
+        let clock = self.clock.clone().unwrap_or_else(Clock::monotonic);
+        let policy = Policy::new(&settings);
+        let store = Store::in_memory(&policy, &clock);
         #[cfg(feature = "redis")]
         let store = match &sections.store {
-            Some(section) => store.share(section, settings.rules.clone(), self.clock)?,
+            Some(section) => store.with_redis(section, &policy, self.clock)?,
             None => store,
         };
         let is_enforced = sections.meter.mode == Mode::Enforce;
-        Ok(WriteMeter(Arc::new_cyclic(|inner| Inner {
-            registration: Registration::new(inner.clone()),
-            gate: Gate::new(&settings.rules, allowances.secret, &clock),
-            observer: Observer::new(&settings.rules, self.hook, is_enforced, clock),
-            store,
-            reading: Reading::default(),
-            rules: settings.rules,
-            allowances,
+        let calls = CallLimiter::new(&policy, &clock);
+        let observer = Observer::new(&settings.rules, self.hook, is_enforced, clock);
+        Ok(WriteMeter(Arc::new(Inner {
+            decider: Decider { policy, calls, store, observer, is_enforced },
+            buffers: Buffers::default(),
             body_timeout: settings.body_timeout,
-            is_enforced,
             has_atproto_headers: is_enforced && sections.meter.headers == Headers::Atproto,
         })))
     }

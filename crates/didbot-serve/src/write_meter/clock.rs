@@ -1,11 +1,13 @@
 //! The only place where the meter reads the time.
 
 use std::{
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
 };
 
 use didbot_budget::internal::Micros;
+
+use super::sync::lock;
 
 /// Where a meter takes its time from, for [`WriteMeterBuilder::clock`](super::WriteMeterBuilder::clock).
 ///
@@ -16,7 +18,7 @@ pub struct Clock(Source);
 
 #[derive(Clone, Debug)]
 enum Source {
-    Real { clock: quanta::Clock, start: u64 },
+    Monotonic { start: Instant },
     Tokio { start: tokio::time::Instant },
     Manual(ManualClock),
 }
@@ -33,19 +35,20 @@ impl Clock {
         Self(Source::Tokio { start: tokio::time::Instant::now() })
     }
 
-    pub(super) fn real() -> Self {
-        let clock = quanta::Clock::new();
-        Self(Source::Real { start: clock.raw(), clock })
+    /// The system's monotonic clock. A raw processor counter would be quicker to read, but it can
+    /// go back, and then nothing refills.
+    #[expect(clippy::disallowed_methods, reason = "this is the meter's clock")]
+    pub(super) fn monotonic() -> Self {
+        Self(Source::Monotonic { start: Instant::now() })
     }
 
-    #[inline]
     pub(super) fn now(&self) -> Micros {
-        let micros = |time: Duration| time.as_micros().min(1 << 63) as Micros;
-        match &self.0 {
-            Source::Real { clock, start } => clock.delta_as_nanos(*start, clock.raw()) / 1_000,
-            Source::Tokio { start } => micros(start.elapsed()),
-            Source::Manual(clock) => micros(clock.elapsed()),
-        }
+        let elapsed = match &self.0 {
+            Source::Monotonic { start } => start.elapsed(),
+            Source::Tokio { start } => start.elapsed(),
+            Source::Manual(clock) => clock.elapsed(),
+        };
+        elapsed.as_micros().min(1 << 63) as Micros
     }
 }
 
@@ -70,18 +73,33 @@ impl ManualClock {
 
     /// Moves it forward.
     pub fn advance(&self, by: Duration) {
-        let mut elapsed = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut elapsed = lock(&self.0);
         *elapsed = elapsed.saturating_add(by);
     }
 
     /// How far it has been moved.
     pub fn elapsed(&self) -> Duration {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        *lock(&self.0)
     }
 }
 
 impl From<ManualClock> for Clock {
     fn from(clock: ManualClock) -> Self {
         Self(Source::Manual(clock))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[expect(clippy::disallowed_methods, reason = "it is compared with the system's clock")]
+    fn the_default_clock_reads_the_systems_monotonic_time() {
+        let clock = Clock::monotonic();
+        let Source::Monotonic { start } = clock.0 else { panic!("{clock:?}") };
+        let micros = || Instant::now().duration_since(start).as_micros() as Micros;
+        let readings = Vec::from_iter((0..10_000).flat_map(|_| [micros(), clock.now()]));
+        assert!(readings.is_sorted() && readings[0] < readings[19_999]);
     }
 }

@@ -30,8 +30,8 @@
 //!
 //! 1. **The bound.** In any hour an account is admitted at most its burst plus its hourly rate, net
 //!    of refunds, however its requests are spelled, timed or interleaved.
-//! 2. **A refusal does nothing.** The handler is not called, and no op, byte or window slot is
-//!    spent.
+//! 2. **A refusal does nothing.** The handler is not called, and nothing is spent of any
+//!    bucket or window.
 //! 3. **The wait is true.** The same call is admitted after the wait that was told, if the account
 //!    did nothing else meanwhile, and not a millisecond sooner. [`Refusal::wait`] names the
 //!    exceptions.
@@ -42,33 +42,31 @@
 //! - `metrics`: decisions are counted through the `metrics` crate.
 //! - `redis`: with `[store]`, many processes share one budget through Redis or Valkey.
 
-// The layer, in the order in which a request meets it.
-mod layer;
-mod service;
+// Each module uses only those below it.
+mod http;
 
-mod admit;
-mod auth;
-mod body;
-mod head;
-
-mod answer;
-mod future;
-
-// The meter, which knows nothing of HTTP.
-mod account;
-mod allowances;
-mod attempt;
 mod builder;
-mod clock;
-mod gate;
-mod handle;
+
 mod meter;
-mod observe;
-mod over;
+
+mod buffers;
+mod decide;
+
 mod permit;
-mod refusal;
+
+mod calls;
 mod store;
+
+mod observe;
+mod policy;
 mod table;
+
+mod account;
+mod clock;
+mod key;
+mod refusal;
+
+mod sync;
 
 pub use didbot_budget::{
     BatchError, BucketBudget, Budget, BudgetBuilder, BudgetError, Call, HourlyBudget, NamedLimit,
@@ -78,14 +76,11 @@ pub use didbot_config::{Config, ConfigError, WritesSection};
 
 pub use self::{
     account::{Account, AccountError},
-    body::discard,
     builder::WriteMeterBuilder,
     clock::{Clock, ManualClock},
-    future::{Refund, ResponseFuture},
-    layer::WriteMeterLayer,
+    http::{Refund, ResponseFuture, WriteMeterLayer, WriteMeterService, discard},
     meter::WriteMeter,
     observe::Decision,
     permit::Permit,
     refusal::{Refusal, RefusalKind},
-    service::WriteMeterService,
 };

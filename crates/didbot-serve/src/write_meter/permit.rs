@@ -1,8 +1,9 @@
 use std::fmt;
 
-use didbot_budget::internal::Rate;
-
-use super::{WriteMeter, gate::Place, handle::Handle, store::Receipt};
+use super::{
+    calls::InFlight,
+    store::{OpsLevel, Receipt},
+};
 
 /// An admitted call. It is in flight until this is dropped, and stays charged unless refunded.
 ///
@@ -17,32 +18,22 @@ use super::{WriteMeter, gate::Place, handle::Handle, store::Receipt};
 /// # Ok(()) }
 /// ```
 #[must_use = "the call is in flight only until its permit is dropped"]
-pub struct Permit(Option<Paid>);
-
-struct Paid {
-    meter: Handle,
-    receipt: Receipt,
-    _place: Option<Box<Place>>,
-}
-
-/// An account's ops bucket at one moment.
-pub(super) struct OpsLeft {
-    pub(super) rate: Rate,
-    pub(super) lack: u128,
+pub struct Permit {
+    receipt: Option<Receipt>,
+    _in_flight: Option<InFlight>,
 }
 
 impl Permit {
-    #[inline(always)]
-    pub(super) fn new(meter: &WriteMeter, receipt: Receipt, place: Option<Box<Place>>) -> Self {
-        Self(Some(Paid { meter: Handle::new(meter), receipt, _place: place }))
+    pub(super) fn new(receipt: Receipt, in_flight: Option<InFlight>) -> Self {
+        Self { receipt: Some(receipt), _in_flight: in_flight }
     }
 
     /// For a call that paid nothing: an exempt account's, or one that only shadow mode lets pass.
     pub(super) fn free() -> Self {
-        Self(None)
+        Self { receipt: None, _in_flight: None }
     }
 
-    /// Gives back the ops, bytes and window slots of a call that wrote nothing.
+    /// Gives back what a call spent of its buckets and windows, because it wrote nothing.
     ///
     /// It never leaves more in a bucket than if the call had not come, so a late refund gives back
     /// less, or nothing. What the call spent of `[calls]` stays spent.
@@ -50,18 +41,14 @@ impl Permit {
         self.refund_and_look().await;
     }
 
-    pub(super) async fn refund_and_look(self) -> Option<OpsLeft> {
-        let Paid { meter, receipt, .. } = self.0?;
-        let meter = meter.meter()?;
-        let rate = meter.0.allowances.of(&receipt.key).ops;
-        Some(OpsLeft { rate, lack: meter.0.store.refund(receipt).await })
+    /// Refunds the call, and tells the level of the ops bucket afterwards.
+    pub(super) async fn refund_and_look(self) -> Option<OpsLevel> {
+        self.receipt?.refund().await
     }
 
-    /// The ops bucket just after the charge.
-    #[inline]
-    pub(super) fn ops_left(&self, meter: &WriteMeter) -> Option<OpsLeft> {
-        let Paid { receipt, .. } = self.0.as_ref()?;
-        Some(OpsLeft { rate: meter.0.allowances.of(&receipt.key).ops, lack: receipt.ops_lack })
+    /// The level of the ops bucket just after the charge.
+    pub(super) fn ops_level(&self) -> Option<OpsLevel> {
+        self.receipt.as_ref()?.ops_level()
     }
 }
 

@@ -1,14 +1,16 @@
 use std::time::Duration;
 
-use didbot_budget::internal::Oversize;
+use compact_str::CompactString;
+use didbot_budget::internal::{Micros, Oversize, SECOND, limit};
 
-use super::over::Over;
+/// Told where nobody can know when a call in flight will end.
+const UNKNOWN_WAIT: Micros = SECOND / 10;
 
 /// Told while the store is down, as nobody knows when it will be back.
 #[cfg(feature = "redis")]
 const STORE_WAIT: Duration = Duration::from_secs(1);
 
-/// Why a call was not admitted. It did nothing, and spent no op, byte or window slot.
+/// Why a call was not admitted. It did nothing, and spent nothing of any bucket or window.
 ///
 /// ```
 /// # use didbot_serve::write_meter::*;
@@ -29,8 +31,8 @@ pub struct Refusal(pub(super) Cause);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(super) enum Cause {
-    #[error("{0}")]
-    Over(Over),
+    #[error(transparent)]
+    Exceeded(Exceeded),
     #[error(transparent)]
     Oversize(Oversize),
     #[error("the batch has {writes} writes, and the most that can be admitted is {max}")]
@@ -91,7 +93,7 @@ impl Refusal {
     /// What kind of refusal it is.
     pub fn kind(&self) -> RefusalKind {
         match self.0 {
-            Cause::Over(_) => RefusalKind::RateLimitExceeded,
+            Cause::Exceeded(_) => RefusalKind::RateLimitExceeded,
             Cause::Oversize(_) => RefusalKind::PayloadTooLarge,
             Cause::TooManyWrites { .. } | Cause::Uncountable(_) | Cause::BrokenBody => {
                 RefusalKind::InvalidRequest
@@ -109,7 +111,7 @@ impl Refusal {
     /// any wait names `ops` or `bytes`, and a call that is otherwise at fault names none.
     pub fn limit(&self) -> Option<&str> {
         match &self.0 {
-            Cause::Over(over) => Some(&over.name),
+            Cause::Exceeded(exceeded) => Some(&exceeded.name),
             Cause::Oversize(oversize) => Some(oversize.unit),
             _ => None,
         }
@@ -122,7 +124,7 @@ impl Refusal {
     /// while the shared store is down.
     pub fn wait(&self) -> Option<Duration> {
         match &self.0 {
-            Cause::Over(over) => Some(Duration::from_millis(over.wait_ms())),
+            Cause::Exceeded(exceeded) => Some(Duration::from_millis(exceeded.wait_ms())),
             #[cfg(feature = "redis")]
             Cause::Unavailable => Some(STORE_WAIT),
             _ => None,
@@ -130,12 +132,51 @@ impl Refusal {
     }
 }
 
-impl Cause {
-    /// Takes the longer wait, if this has one.
-    pub(super) fn or_longer(self, other: Option<Over>) -> Self {
-        match self {
-            Self::Over(over) => Self::Over(over.or_longer(other)),
-            cause => cause,
-        }
+/// A limit that cannot pay for a call now, but will.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "rate limit `{name}` exceeded: this call costs {cost}, and {left} of {size} are left; \
+     retry in {} ms",
+    self.wait_ms()
+)]
+pub(super) struct Exceeded {
+    pub(super) name: CompactString,
+    pub(super) wait: Micros,
+    pub(super) cost: u64,
+    pub(super) left: u64,
+    /// Its burst, or the most in one period.
+    pub(super) size: u64,
+    /// The time that it takes to recover from having nothing left.
+    pub(super) span: Micros,
+}
+
+impl Exceeded {
+    /// For a limit that has no room for one more call.
+    pub(super) fn full(name: &'static str, size: u64, wait: Micros) -> Self {
+        Self { name: CompactString::const_new(name), wait, cost: 1, left: 0, size, span: wait }
+    }
+
+    pub(super) fn in_flight(cap: u64) -> Self {
+        Self::full(limit::IN_FLIGHT, cap, UNKNOWN_WAIT)
+    }
+
+    /// `idle_at` is `Micros::MAX` if every value has a call in flight.
+    pub(super) fn scopes(max: usize, idle_at: Micros, now: Micros) -> Self {
+        let wait = if idle_at == Micros::MAX { UNKNOWN_WAIT } else { idle_at - now };
+        Self::full(limit::SCOPES, max as u64, wait)
+    }
+
+    /// The one with the longer wait; of equals, `self`.
+    pub(super) fn or_longer(self, other: Option<Self>) -> Self {
+        other.filter(|other| other.wait > self.wait).unwrap_or(self)
+    }
+
+    /// The one with the longest wait; of equals, the first.
+    pub(super) fn longest(all: impl IntoIterator<Item = Self>) -> Option<Self> {
+        all.into_iter().reduce(|longest, next| longest.or_longer(Some(next)))
+    }
+
+    pub(super) fn wait_ms(&self) -> u64 {
+        self.wait.div_ceil(1_000)
     }
 }

@@ -1,11 +1,10 @@
 //! Logs refusals, at a bounded rate.
 
-use std::sync::{Mutex, Once, PoisonError};
+use std::sync::{Mutex, Once};
 
-use didbot_budget::internal::{Bucket, Rate};
+use didbot_budget::internal::{Bucket, Rate, Route};
 
-use super::Decision;
-use crate::write_meter::{Account, Clock, Refusal};
+use crate::write_meter::{account::Account, clock::Clock, refusal::Refusal, sync::lock};
 
 const EVENTS: Rate = Rate::per_second(1, 20);
 
@@ -26,15 +25,21 @@ impl RefusalLog {
         Self { clock, quota: Mutex::default(), layer_order_hint: Once::new() }
     }
 
-    pub(super) fn refused(&self, decision: &Decision<'_>, refusal: &Refusal) {
+    pub(super) fn refused(
+        &self,
+        account: Option<&Account>,
+        route: &Route,
+        refusal: &Refusal,
+        is_enforced: bool,
+    ) {
         let Some(unlogged) = self.take_turn() else { return };
         tracing::warn!(
-            account = decision.account.map(Account::as_str),
-            route = &*decision.route.name,
+            account = account.map(Account::as_str),
+            route = &*route.name,
             error = refusal.kind().as_str(),
             limit = refusal.limit(),
             wait_ms = refusal.wait().map(|wait| wait.as_millis() as u64),
-            enforced = decision.is_enforced,
+            enforced = is_enforced,
             unlogged,
             "write refused"
         );
@@ -53,7 +58,7 @@ impl RefusalLog {
     /// If an event may be logged now, the number of refusals since the last that were not.
     fn take_turn(&self) -> Option<u64> {
         let now = self.clock.now();
-        let mut quota = self.quota.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut quota = lock(&self.quota);
         if EVENTS.wait(quota.events.deficit(&EVENTS, now), 1).is_some() {
             quota.unlogged += 1;
             return None;

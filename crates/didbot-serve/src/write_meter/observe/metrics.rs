@@ -2,11 +2,13 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use didbot_budget::internal::{Route, Rules, limit};
+use didbot_budget::{
+    Call,
+    internal::{Route, Rules, limit},
+};
 use metrics::{Key, Label, Level, Metadata, Unit, describe_counter, describe_gauge};
 
-use super::Decision;
-use crate::write_meter::RefusalKind;
+use crate::write_meter::refusal::{Refusal, RefusalKind};
 
 const DECISIONS: &str = "didbot_decisions_total";
 const OPS: &str = "didbot_admitted_ops_total";
@@ -45,10 +47,10 @@ impl Metrics {
         Self(rules.routes().iter().map(|route| RouteKeys::new(rules, route, refused)).collect())
     }
 
-    pub(super) fn count(&self, decision: &Decision<'_>) {
-        let keys = &self.0[decision.route.index];
-        let Some(refusal) = decision.refusal else {
-            let cost = decision.route.cost(decision.call);
+    pub(super) fn count(&self, route: &Route, call: &Call, refusal: Option<&Refusal>) {
+        let keys = &self.0[route.index];
+        let Some(refusal) = refusal else {
+            let cost = route.cost(call);
             add(&keys.admitted, 1);
             add(&keys.ops, cost.ops);
             add(&keys.bytes, cost.bytes);

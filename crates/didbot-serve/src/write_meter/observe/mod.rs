@@ -14,7 +14,7 @@ use self::log::RefusalLog;
 pub(super) use self::metrics::accounts_tracked;
 #[cfg(all(feature = "metrics", feature = "redis"))]
 pub(super) use self::metrics::store_failures;
-use super::{Account, Clock, Refusal};
+use super::{account::Account, clock::Clock, refusal::Refusal};
 
 #[cfg(not(feature = "metrics"))]
 pub(super) fn accounts_tracked(_change: isize) {}
@@ -26,7 +26,6 @@ pub(super) fn store_failures(_count: u64) {}
 #[derive(Clone, Copy, Debug)]
 pub struct Decision<'a> {
     account: Option<&'a Account>,
-    route: &'a Route,
     call: &'a Call,
     refusal: Option<&'a Refusal>,
     is_enforced: bool,
@@ -76,7 +75,6 @@ impl Observer {
         }
     }
 
-    #[inline(always)]
     pub(super) fn observe(
         &self,
         account: Option<&Account>,
@@ -84,14 +82,13 @@ impl Observer {
         call: &Call,
         refusal: Option<&Refusal>,
     ) {
-        let decision = Decision { account, route, call, refusal, is_enforced: self.is_enforced };
         if let Some(refusal) = refusal {
-            self.log.refused(&decision, refusal);
+            self.log.refused(account, route, refusal, self.is_enforced);
         }
         #[cfg(feature = "metrics")]
-        self.metrics.count(&decision);
+        self.metrics.count(route, call, refusal);
         if let Some(hook) = &self.hook {
-            hook(&decision);
+            hook(&Decision { account, call, refusal, is_enforced: self.is_enforced });
         }
     }
 }

@@ -1,134 +1,109 @@
-//! Where buckets and windows are kept.
+//! Where buckets and windows are kept: in this process's memory, or in Redis.
+//!
+//! This is the one place where a decision may have to wait. Memory's answers are ready at once.
+//! Redis's futures are boxed, so that they do not make every caller's future larger.
 
-#[cfg(feature = "redis")]
-mod fallback;
-mod ledger;
+mod level;
 mod memory;
 #[cfg(feature = "redis")]
 mod redis;
-mod tab;
-mod windows;
 
-use std::sync::Arc;
-
-use didbot_budget::{
-    Call,
-    internal::{Cost, Route, Rules, limit},
-};
-
-pub(super) use self::memory::Memory;
+pub(super) use self::level::OpsLevel;
+use self::memory::Memory;
 use super::{
-    allowances::{Allowances, Payer},
     clock::Clock,
-    over::Over,
-    refusal::Cause,
-    table::Key,
+    policy::{Charge, Payer, Policy},
+    refusal::{Cause, Exceeded},
 };
 
-/// A priced call, within its payer's bursts.
-pub(super) struct Bill<'a> {
-    pub(super) payer: Payer<'a>,
-    pub(super) route: &'a Route,
-    pub(super) call: &'a Call,
-    pub(super) cost: Cost,
-}
-
-impl Bill<'_> {
-    /// How buckets that lack so many drops refuse it, if they do.
-    fn over(&self, [ops, bytes]: [u128; 2]) -> Option<Over> {
-        let Self { payer: Payer { allowance, .. }, cost, .. } = self;
-        let ops = Over::bucket(limit::OPS, &allowance.ops, ops, cost.ops);
-        Over::longer(ops, Over::bucket(limit::BYTES, &allowance.bytes, bytes, cost.bytes))
-    }
-}
-
-/// A bill that was paid.
-pub(super) struct Receipt {
-    pub(super) key: Key,
-    /// The drops that the ops bucket lacked just afterwards.
-    pub(super) ops_lack: u128,
-    claim: Claim,
-}
-
-enum Claim {
-    Local(memory::Claim),
-    #[cfg(feature = "redis")]
-    Shared(Box<redis::Claim>),
-}
-
-/// The shared store's futures are boxed, so that they do not make those of memory larger.
 pub(super) struct Store {
-    /// With a shared store, it is used only while that is down.
+    /// With Redis, it is used only while that is down, and only if `on_failure` is `"local"`.
     memory: Memory,
     #[cfg(feature = "redis")]
-    shared: Option<Box<redis::Shared>>,
+    redis: Option<redis::Redis>,
 }
 
 impl Store {
-    pub(super) fn new(rules: Arc<Rules>, allowances: Arc<Allowances>, clock: Clock) -> Self {
+    pub(super) fn in_memory(policy: &Policy, clock: &Clock) -> Self {
         Self {
-            memory: Memory::new(rules, allowances, clock),
+            memory: Memory::new(policy, clock),
             #[cfg(feature = "redis")]
-            shared: None,
+            redis: None,
         }
     }
 
-    /// Its memory, if that is all there is to it.
-    #[inline]
-    pub(super) fn local(&self) -> Option<&Memory> {
+    /// Moves to the server that `section` names. With no `clock`, the time is that server's.
+    #[cfg(feature = "redis")]
+    pub(super) fn with_redis(
+        self,
+        section: &didbot_config::internal::StoreSection,
+        policy: &Policy,
+        clock: Option<Clock>,
+    ) -> Result<Self, didbot_config::ConfigError> {
+        Ok(Self { redis: Some(redis::Redis::start(section, policy, clock)?), ..self })
+    }
+
+    /// Spends all of `charges`, or finds the limit with the longest wait and spends none.
+    pub(super) async fn reserve(
+        &self,
+        payer: &Payer<'_>,
+        charges: &[Charge<'_>],
+    ) -> Result<Receipt, Cause> {
         #[cfg(feature = "redis")]
-        if self.shared.is_some() {
-            return None;
-        }
-        Some(&self.memory)
-    }
-
-    /// Whether the shared store is up, if there is one.
-    #[inline]
-    pub(super) fn is_up(&self) -> Option<bool> {
-        #[cfg(feature = "redis")]
-        if let Some(shared) = &self.shared {
-            return Some(shared.is_up());
-        }
-        None
-    }
-
-    /// Checks both buckets and every window, then spends all of them or none.
-    pub(super) async fn charge(&self, bill: &Bill<'_>) -> Result<Receipt, Cause> {
-        #[cfg(feature = "redis")]
-        if let Some(shared) = &self.shared {
-            return Box::pin(self.charge_shared(shared, bill)).await;
-        }
-        self.memory.charge(bill).map_err(Cause::Over)
-    }
-
-    /// How it would refuse the bill, if it would.
-    pub(super) async fn peek(&self, bill: &Bill<'_>) -> Option<Over> {
-        #[cfg(feature = "redis")]
-        if let Some(shared) = &self.shared {
-            return Box::pin(self.peek_shared(shared, bill)).await;
-        }
-        self.memory.peek(bill)
-    }
-
-    /// Gives a charge back, and returns the drops that the ops bucket then lacks.
-    pub(super) async fn refund(&self, receipt: Receipt) -> u128 {
-        match &receipt.claim {
-            Claim::Local(claim) => self.memory.refund(receipt.key, claim),
-            #[cfg(feature = "redis")]
-            Claim::Shared(claim) => {
-                Box::pin(self.refund_shared(claim)).await.unwrap_or(receipt.ops_lack)
+        if let Some(redis) = &self.redis {
+            // Memory drops idle entries as it is used, and after an outage it no longer is.
+            self.memory.sweep_if_due();
+            match Box::pin(redis.reserve(payer, charges)).await {
+                Ok(outcome) => return outcome.map(Receipt::Redis).map_err(Cause::Exceeded),
+                Err(redis::Failed) if redis.falls_back() => {}
+                Err(redis::Failed) => return Err(Cause::Unavailable),
             }
         }
+        self.memory.reserve(payer, charges).map(Receipt::Memory).map_err(Cause::Exceeded)
     }
 
-    /// The drops that the ops bucket and the bytes bucket lack, if that can be known.
-    pub(super) async fn deficit(&self, payer: Payer<'_>) -> Option<[u128; 2]> {
+    /// How [`reserve`](Self::reserve) would refuse `charges`, if it would.
+    pub(super) async fn check(
+        &self,
+        payer: &Payer<'_>,
+        charges: &[Charge<'_>],
+    ) -> Option<Exceeded> {
         #[cfg(feature = "redis")]
-        if let Some(shared) = &self.shared {
-            return Box::pin(self.lack_shared(shared, payer)).await;
+        if let Some(redis) = &self.redis {
+            match Box::pin(redis.check(payer, charges)).await {
+                Err(redis::Failed) if redis.falls_back() => {}
+                answer => return answer.ok()?,
+            }
         }
-        Some(self.memory.deficit(payer))
+        self.memory.check(payer, charges)
+    }
+
+    /// What remains of each charge's limit, if that can be known.
+    pub(super) async fn look(&self, payer: &Payer<'_>, charges: &[Charge<'_>]) -> Option<Vec<u64>> {
+        #[cfg(feature = "redis")]
+        if let Some(redis) = &self.redis {
+            match Box::pin(redis.look(payer, charges)).await {
+                Err(redis::Failed) if redis.falls_back() => {}
+                answer => return answer.ok(),
+            }
+        }
+        Some(self.memory.look(payer, charges))
+    }
+
+    /// Whether its answers can be pending.
+    pub(super) fn is_remote(&self) -> bool {
+        #[cfg(feature = "redis")]
+        return self.redis.is_some();
+        #[cfg(not(feature = "redis"))]
+        false
+    }
+
+    /// Whether Redis is up, if it is used.
+    pub(super) fn is_up(&self) -> Option<bool> {
+        #[cfg(feature = "redis")]
+        return self.redis.as_ref().map(redis::Redis::is_up);
+        #[cfg(not(feature = "redis"))]
+        None
     }
 
     /// The accounts that have an entry in this process's memory.
@@ -137,12 +112,29 @@ impl Store {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// Charges that were reserved. It owns all that is needed to settle them.
+pub(super) enum Receipt {
+    Memory(memory::Receipt),
+    #[cfg(feature = "redis")]
+    Redis(Box<redis::Receipt>),
+}
 
-    #[test]
-    fn the_shared_store_makes_a_receipt_no_larger() {
-        assert_eq!(size_of::<Receipt>(), size_of::<(Key, u128, memory::Claim)>());
+impl Receipt {
+    /// Gives the charges back, and tells the ops bucket afterwards.
+    pub(super) async fn refund(self) -> Option<OpsLevel> {
+        match self {
+            Self::Memory(receipt) => receipt.refund(),
+            #[cfg(feature = "redis")]
+            Self::Redis(receipt) => Box::pin(receipt.refund()).await,
+        }
+    }
+
+    /// The ops bucket just after the charge.
+    pub(super) fn ops_level(&self) -> Option<OpsLevel> {
+        match self {
+            Self::Memory(receipt) => receipt.ops_level(),
+            #[cfg(feature = "redis")]
+            Self::Redis(receipt) => receipt.ops_level(),
+        }
     }
 }

@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use didbot_budget::internal::Micros;
 
-use super::Key;
+use crate::write_meter::key::Key;
 
 /// The most that one sweep drops one by one, which keeps its pause short.
 const SWEEP_STEP: usize = 256;
@@ -13,30 +13,36 @@ const SWEEP_STEP: usize = 256;
 /// that makes up values never stalls its neighbours with a rehash.
 #[derive(Default)]
 pub(crate) struct Scopes<T> {
-    own: Held<T>,
-    values: BTreeMap<Key, Held<T>>,
+    pub(crate) unscoped: T,
+    values: BTreeMap<Key, Value<T>>,
     by_idle_at: BTreeSet<(Micros, Key)>,
 }
 
 #[derive(Default)]
-struct Held<T> {
+struct Value<T> {
     state: T,
     idle_at: Micros,
 }
 
 impl<T: Default> Scopes<T> {
     pub(crate) fn get(&self, scope: Option<Key>) -> Option<&T> {
-        scope.map_or(Some(&self.own), |key| self.values.get(&key)).map(|held| &held.state)
+        scope.map_or(Some(&self.unscoped), |key| Some(&self.values.get(&key)?.state))
     }
 
-    /// Changes a scope's state. `change` returns the moment from which that state is idle.
-    pub(crate) fn update(&mut self, scope: Option<Key>, change: impl FnOnce(&mut T) -> Micros) {
-        let held = scope.map_or(&mut self.own, |key| self.values.entry(key).or_default());
-        let was = std::mem::replace(&mut held.idle_at, change(&mut held.state));
-        if let Some(key) = scope {
-            self.by_idle_at.remove(&(was, key));
-            self.by_idle_at.insert((held.idle_at, key));
-        }
+    /// Changes a scope's state. `idle_at` tells from when the changed state is as good as none.
+    pub(crate) fn update<R>(
+        &mut self,
+        scope: Option<Key>,
+        change: impl FnOnce(&mut T) -> R,
+        idle_at: impl FnOnce(&T) -> Micros,
+    ) -> R {
+        let Some(key) = scope else { return change(&mut self.unscoped) };
+        let value = self.values.entry(key).or_default();
+        let result = change(&mut value.state);
+        self.by_idle_at.remove(&(value.idle_at, key));
+        value.idle_at = idle_at(&value.state);
+        self.by_idle_at.insert((value.idle_at, key));
+        result
     }
 
     /// Drops idle values until `keys`, which are distinct, fit within `max`. If those in use leave
@@ -49,7 +55,7 @@ impl<T: Default> Scopes<T> {
     ) -> Result<(), Micros> {
         loop {
             let new = keys.iter().filter(|key| !self.values.contains_key(key)).count();
-            // Each new value retires an idle one, so memory follows the values in use.
+            // For each new value an idle one is dropped, so memory follows the values in use.
             if new > 0 && self.drop_one_idle(now) && self.values.len() + keys.len() > max {
                 continue;
             }
@@ -60,11 +66,11 @@ impl<T: Default> Scopes<T> {
         }
     }
 
-    /// Drops idle values, and says whether nothing is in use.
-    pub(crate) fn sweep(&mut self, now: Micros) -> bool {
+    /// Drops idle values, and says whether none is left.
+    pub(crate) fn sweep_values(&mut self, now: Micros) -> bool {
         if self.by_idle_at.last().is_none_or(|&(idle_at, _)| idle_at <= now) {
             (self.values, self.by_idle_at) = Default::default();
-            return self.own.idle_at <= now;
+            return true;
         }
         (0..SWEEP_STEP).all(|_| self.drop_one_idle(now));
         false
@@ -82,13 +88,14 @@ impl<T: Default> Scopes<T> {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::Secret, *};
+    use super::*;
+    use crate::write_meter::key::Secret;
 
     /// Values that go idle at 10, 20, 30 and so on, and the key of one more.
     fn in_use(count: u64) -> (Scopes<()>, Vec<Key>) {
         let (mut scopes, secret) = (Scopes::default(), Secret::random());
         let keys: Vec<_> = (0..=count).map(|n| secret.scope("s", &n.to_le_bytes())).collect();
-        (1..=count).for_each(|n| scopes.update(Some(keys[n as usize]), |()| n * 10));
+        (1..=count).for_each(|n| scopes.update(Some(keys[n as usize]), |()| (), |()| n * 10));
         (scopes, keys)
     }
 
@@ -113,10 +120,8 @@ mod tests {
     #[test]
     fn sweeping_drops_idle_values_a_step_at_a_time() {
         let (mut scopes, _) = in_use(1_000);
-        scopes.update(None, |()| 10_001);
-        assert_eq!((scopes.sweep(25), scopes.values.len()), (false, 998));
-        assert_eq!((scopes.sweep(9_999), scopes.values.len()), (false, 998 - SWEEP_STEP));
-        assert_eq!((scopes.sweep(10_000), scopes.values.len()), (false, 0));
-        assert!(scopes.sweep(10_001));
+        assert_eq!((scopes.sweep_values(25), scopes.values.len()), (false, 998));
+        assert_eq!((scopes.sweep_values(9_999), scopes.values.len()), (false, 998 - SWEEP_STEP));
+        assert_eq!((scopes.sweep_values(10_000), scopes.values.len()), (true, 0));
     }
 }

@@ -12,11 +12,15 @@
 //! ```
 
 use bytes::{Buf, BufMut};
-use didbot_budget::internal::{Cost, Micros, Rules, Window};
-use didbot_config::internal::Allowance;
+use didbot_budget::internal::{Micros, Rate};
 use ring::digest::{Context, SHA256};
 
-use crate::write_meter::{Account, over::Over, store::Bill};
+use crate::write_meter::{
+    account::Account,
+    policy::{BYTES, Charge, Kind, OPS},
+    refusal::Exceeded,
+    store::level::{Level, OpsLevel},
+};
 
 /// Changes with anything that the script stores, so that two formats never share a key.
 const FORMAT: &str = "v1";
@@ -56,44 +60,39 @@ fn digest(parts: &[&[u8]]) -> [u8; 16] {
 pub(super) struct Request {
     bytes: Vec<u8>,
     slots: usize,
+    pub(super) rates: [Rate; 2],
 }
 
 impl Request {
-    /// For a call that costs nothing.
-    pub(super) fn free(allowance: &Allowance) -> Self {
-        Self::priced(allowance, Cost::default(), 0)
-    }
-
-    pub(super) fn new(bill: &Bill<'_>, rules: &Rules) -> Self {
-        let mut request = Self::priced(bill.payer.allowance, bill.cost, slots(bill, rules).count());
-        let bytes = &mut request.bytes;
-        if request.slots > 0 {
-            bytes.put_f64_le(rules.max_scopes() as f64);
-        }
-        for (window, value) in slots(bill, rules) {
-            bytes.put_f64_le(window.limit.into());
-            bytes.put_f64_le(window.period as f64);
-            bytes.put_slice(&window.scope.as_ref().map_or([0; 16], |name| {
-                digest(&[&(name.len() as u64).to_be_bytes(), name.as_bytes(), value])
-            }));
-            bytes.put_slice(window.name.as_bytes());
-            bytes.put_u8(0);
-        }
-        request
-    }
-
-    fn priced(allowance: &Allowance, cost: Cost, slots: usize) -> Self {
+    pub(super) fn new(charges: &[Charge<'_>], max_scopes: usize) -> Self {
+        let slots = charges.len() - 2;
         // With room for the answer, which a refund sends back.
         let mut bytes = Vec::with_capacity(2 * STATE);
         bytes.put_f64_le(slots as f64);
-        for (rate, cost) in [(allowance.ops, cost.ops), (allowance.bytes, cost.bytes)] {
-            bytes.put_f64_le(rate.refill as f64);
-            for drops in [rate.scaled(rate.burst), rate.scaled(cost)] {
-                bytes.put_f64_le((drops / u128::from(rate.refill)) as u64 as f64);
-                bytes.put_f64_le((drops % u128::from(rate.refill)) as u64 as f64);
+        for (index, charge) in charges.iter().enumerate() {
+            if index == 2 {
+                bytes.put_f64_le(max_scopes as f64);
+            }
+            match charge.limit.kind {
+                Kind::Bucket(rate) => {
+                    bytes.put_f64_le(rate.refill as f64);
+                    for scaled in [rate.scaled(rate.burst), rate.scaled(charge.amount)] {
+                        bytes.put_f64_le((scaled / u128::from(rate.refill)) as u64 as f64);
+                        bytes.put_f64_le((scaled % u128::from(rate.refill)) as u64 as f64);
+                    }
+                }
+                Kind::Window { size, period } => {
+                    bytes.put_f64_le(size as f64);
+                    bytes.put_f64_le(period as f64);
+                    bytes.put_slice(&charge.scope.map_or([0; 16], |(name, value)| {
+                        digest(&[&(name.len() as u64).to_be_bytes(), name.as_bytes(), value])
+                    }));
+                    bytes.put_slice(charge.limit.name.as_bytes());
+                    bytes.put_u8(0);
+                }
             }
         }
-        Self { bytes, slots }
+        Self { bytes, slots, rates: rates(charges) }
     }
 
     /// The request that undoes this one, which was answered with `paid`.
@@ -116,12 +115,10 @@ impl Request {
     }
 }
 
-/// The windows that a bill spends, each with the call's value for its scope.
-fn slots<'a>(bill: &Bill<'a>, rules: &'a Rules) -> impl Iterator<Item = (&'a Window, &'a [u8])> {
-    let call = bill.call;
-    bill.route.windows.iter().filter_map(move |&window| {
-        let window = &rules.windows()[window];
-        Some((window, window.scope.as_ref().map_or(Some(&[][..]), |name| call.scope(name))?))
+fn rates(charges: &[Charge<'_>]) -> [Rate; 2] {
+    [OPS, BYTES].map(|position| match charges[position].limit.kind {
+        Kind::Bucket(rate) => rate,
+        Kind::Window { .. } => unreachable!("every list of charges starts with ops and bytes"),
     })
 }
 
@@ -138,21 +135,30 @@ impl Answer {
         std::array::from_fn(|_| rest.get_f64_le() as u64)
     }
 
-    /// The drops that the ops bucket and the bytes bucket lack.
-    pub(super) fn deficit(&self, Allowance { ops, bytes, .. }: &Allowance) -> [u128; 2] {
-        let [now, _, _, ops_at, ops_drops, _, _, bytes_at, bytes_drops] = self.numbers(self.state);
-        [(ops, ops_at, ops_drops), (bytes, bytes_at, bytes_drops)]
-            .map(|(rate, at, drops)| rate.refilled(at.saturating_sub(now)) + u128::from(drops))
+    fn deficits(&self, [ops, bytes]: &[Rate; 2]) -> [u128; 2] {
+        let [now, _, _, ops_at, ops_rest, _, _, bytes_at, bytes_rest] = self.numbers(self.state);
+        [(ops, ops_at, ops_rest), (bytes, bytes_at, bytes_rest)]
+            .map(|(rate, at, rest)| rate.refilled(at.saturating_sub(now)) + u128::from(rest))
     }
 
-    /// How the windows refuse a bill that was not paid, if they do.
-    pub(super) fn windows(&self, bill: &Bill<'_>, rules: &Rules) -> Option<Over> {
-        match self.numbers(NUMBER) {
+    pub(super) fn buckets<'a>(&self, rates: &'a [Rate; 2]) -> [Level<'a>; 2] {
+        let deficits = self.deficits(rates);
+        [OPS, BYTES].map(|it| Level::Bucket { rate: &rates[it], deficit: deficits[it] })
+    }
+
+    pub(super) fn ops_level(&self, Request { rates, .. }: &Request) -> OpsLevel {
+        OpsLevel { rate: rates[OPS], deficit: self.deficits(rates)[OPS] }
+    }
+
+    /// The limit with the longest wait, among those that did not pay.
+    pub(super) fn exceeded(&self, charges: &[Charge<'_>], max_scopes: usize) -> Option<Exceeded> {
+        let window = match self.numbers(NUMBER) {
             [0, _] => None,
-            [wait, 0] => Some(Over::scopes(rules.max_scopes(), wait, 0)),
-            [wait, slot] => {
-                slots(bill, rules).nth(slot as usize - 1).map(|it| Over::window(it.0, wait))
-            }
-        }
+            [wait, 0] => Some(Exceeded::scopes(max_scopes, wait, 0)),
+            [wait, slot] => charges.get(slot as usize + 1).map(|it| it.limit.exceeded(1, 0, wait)),
+        };
+        let rates = rates(charges);
+        let buckets = self.buckets(&rates).into_iter().zip(charges);
+        Exceeded::longest(buckets.filter_map(|(level, it)| level.exceeded(it)).chain(window))
     }
 }

@@ -1,6 +1,6 @@
 -- What few calls need of the buckets: a refund, or a move to another budget.
 
--- luacheck: std lua51, read globals struct
+-- luacheck: std lua51, read globals redis struct
 
 local pack, unpack = struct.pack, struct.unpack
 
@@ -74,15 +74,27 @@ local function change_budget(b, refill, burst, burst_drops)
   b.excess, b.excess_drops = minus(refill, owed, drops, b.lack, b.lack_drops)
 end
 
----Gives back at most what the bucket lacked just after the charge, less the refill and the other
----refunds since. `mark` is the bucket as the charge left it.
----@type fun(b: Bucket, mark: Bucket, cost: integer, cost_drops: integer)
-local function refund(b, mark, cost, cost_drops)
+---Gives back at most what the bucket lacked just after the charge, less the refill and the refunds
+---of earlier charges since. `mark` is the bucket as the charge left it. The key `log` holds the
+---position and the amount of the latest refunds, highest position first.
+---@type fun(b: Bucket, mark: Bucket, cost: integer, cost_drops: integer, log: string, now: integer, expiry: string)
+local function refund(b, mark, cost, cost_drops, log, now, expiry)
   local refill = b.refill
-  local others, others_drops = minus(refill, b.refunded, b.refunded_drops, mark.refunded, mark.refunded_drops)
-  local time, drops = least(cost, cost_drops, minus(refill, mark.lack, mark.lack_drops, others, others_drops))
+  local at, at_drops = plus(refill, now + mark.lack, mark.lack_drops, mark.refunded, mark.refunded_drops)
+  local earlier, earlier_drops = minus(refill, b.refunded, b.refunded_drops, mark.refunded, mark.refunded_drops)
+  local refunds, later = redis.pcall('MGET', log)[1] or '', 0
+  while later < #refunds do
+    local position, position_drops, time, drops = unpack('<dddd', refunds, later + 1)
+    if position < at or (position == at and position_drops <= at_drops) then break end
+    earlier, earlier_drops = minus(refill, earlier, earlier_drops, time, drops)
+    later = later + 32
+  end
+  local time, drops = least(cost, cost_drops, minus(refill, mark.lack, mark.lack_drops, earlier, earlier_drops))
+  if time + drops == 0 then return end
   b.lack, b.lack_drops = minus(refill, b.lack, b.lack_drops, time, drops)
   b.refunded, b.refunded_drops = plus(refill, b.refunded, b.refunded_drops, time, drops)
+  refunds = refunds:sub(1, later) .. pack('<dddd', at, at_drops, time, drops) .. refunds:sub(later + 1)
+  redis.pcall('SET', log, refunds:sub(1, 64 * 32), 'PXAT', expiry)
 end
 
 ---Brings `state` to the request's budget, and refunds the charge that left the state `mark`.
@@ -90,8 +102,10 @@ end
 ---@param request string
 ---@param mark string?
 ---@param now integer
+---@param key string
+---@param expiry string
 ---@return integer epoch, Bucket ops, Bucket bytes, string amendments
-return function(state, request, mark, now)
+return function(state, request, mark, now, key, expiry)
   local epoch = unpack('<d', state, 17)
   local buckets, is_new_epoch = {}, false
   for which = 0, 1 do
@@ -101,7 +115,7 @@ return function(state, request, mark, now)
       change_budget(b, refill, burst, burst_drops)
       is_new_epoch = true
     elseif mark and unpack('<d', mark, 17) == epoch then
-      refund(b, open(mark, which, now), cost, cost_drops)
+      refund(b, open(mark, which, now), cost, cost_drops, ('%s:%d:%d'):format(key, which, epoch), now, expiry)
       is_new_epoch = is_new_epoch or b.refunded > CENTURY
     end
     buckets[which] = b

@@ -64,7 +64,7 @@ local function decide(key, request, state)
       amend = amend or amend_lua()
       local mark = verb == REFUND and request:sub(rest + 8 * slot_count) or nil
       local ops, bytes
-      epoch, ops, bytes, amendments = amend(state, request, mark, now)
+      epoch, ops, bytes, amendments = amend(state, request, mark, now, key, format('%d', (idle_at + to_store_time) / 1000 + 1))
       ops_at, ops_drops, bytes_at, bytes_drops = now + ops.lack, ops.lack_drops, now + bytes.lack, bytes.lack_drops
       excess = math.max(ops.excess, bytes.excess)
     end

@@ -10,11 +10,8 @@ use futures_util::{FutureExt, future::BoxFuture};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::{
-    Permit, WriteMeter,
-    admit::Verdict,
-    answer::{RateLimit, Style},
-};
+use super::response::HeaderStyle;
+use crate::write_meter::permit::Permit;
 
 /// Put this into a response's extensions to give back the charge for a request that wrote nothing.
 ///
@@ -33,24 +30,21 @@ use super::{
 pub struct Refund;
 
 /// What an admitted request holds until its response's head is ready.
-pub(super) struct Ticket {
-    permit: Permit,
-    style: Style,
-    headers: Option<RateLimit>,
+pub(super) struct Admitted {
+    pub(super) permit: Permit,
+    pub(super) style: HeaderStyle,
 }
 
-impl Ticket {
-    #[inline(always)]
-    pub(super) fn new(meter: &WriteMeter, permit: Permit, style: Style) -> Self {
-        Self { headers: style.of_ops(|| permit.ops_left(meter)), permit, style }
-    }
-
+impl Admitted {
     async fn refund(self, mut response: Response) -> Response {
-        let left = self.permit.refund_and_look().await;
-        self.style.add_to_admitted(&mut response, self.style.of_ops(|| left).or(self.headers));
+        let level = self.permit.refund_and_look().await;
+        self.style.add_to_admitted(&mut response, level);
         response
     }
 }
+
+/// Ends with a request for the handler, or with the answer that is sent instead.
+type Admission = BoxFuture<'static, Result<(Admitted, Request), Response>>;
 
 pin_project! {
     /// The future of a [`WriteMeterService`](super::WriteMeterService).
@@ -63,20 +57,19 @@ pin_project! {
 pin_project! {
     #[project = Projection]
     enum State<S, F> {
-        Deciding { verdict: BoxFuture<'static, (Verdict, Request)>, inner: S },
-        Handling { #[pin] response: F, ticket: Option<Ticket> },
+        Deciding { admission: Admission, inner: S },
+        Handling { #[pin] response: F, admitted: Option<Admitted> },
         Answering { response: BoxFuture<'static, Response> },
     }
 }
 
 impl<S: Service<Request>> ResponseFuture<S> {
-    pub(super) fn decide(verdict: BoxFuture<'static, (Verdict, Request)>, inner: S) -> Self {
-        Self { state: State::Deciding { verdict, inner } }
+    pub(super) fn decide(admission: Admission, inner: S) -> Self {
+        Self { state: State::Deciding { admission, inner } }
     }
 
-    #[inline(always)]
-    pub(super) fn handle(response: S::Future, ticket: Option<Ticket>) -> Self {
-        Self { state: State::Handling { response, ticket } }
+    pub(super) fn handle(response: S::Future, admitted: Option<Admitted>) -> Self {
+        Self { state: State::Handling { response, admitted } }
     }
 
     pub(super) fn answer(response: BoxFuture<'static, Response>) -> Self {
@@ -94,23 +87,23 @@ where
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         loop {
             let next = match self.as_mut().project().state.project() {
-                Projection::Deciding { verdict, inner } => match ready!(verdict.poll_unpin(cx)) {
-                    (Verdict::Admit(ticket), request) => {
-                        Self::handle(inner.call(request), Some(ticket))
-                    }
-                    (Verdict::Answer(response), _) => return Poll::Ready(Ok(response)),
+                Projection::Deciding { admission, inner } => match ready!(admission.poll_unpin(cx))
+                {
+                    Ok((admitted, request)) => Self::handle(inner.call(request), Some(admitted)),
+                    Err(response) => return Poll::Ready(Ok(response)),
                 },
-                Projection::Handling { response, ticket } => {
+                Projection::Handling { response, admitted } => {
                     let result = ready!(response.poll(cx));
-                    let mut response = result.inspect_err(|_| *ticket = None)?.map(Body::new);
+                    let mut response = result.inspect_err(|_| *admitted = None)?.map(Body::new);
                     let is_refunded = |_: &mut _| response.extensions().get::<Refund>().is_some();
-                    match ticket.take_if(is_refunded) {
-                        Some(ticket) => Self::answer(ticket.refund(response).boxed()),
+                    match admitted.take_if(is_refunded) {
+                        Some(admitted) => Self::answer(admitted.refund(response).boxed()),
                         None => {
-                            if let Some(Ticket { style, headers, .. }) = ticket {
-                                style.add_to_admitted(&mut response, *headers);
+                            if let Some(Admitted { permit, style }) = admitted {
+                                style.add_to_admitted(&mut response, permit.ops_level());
                             }
-                            *ticket = None;
+                            // The call is no longer in flight, even if this future is kept.
+                            *admitted = None;
                             return Poll::Ready(Ok(response));
                         }
                     }

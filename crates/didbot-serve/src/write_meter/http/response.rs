@@ -17,7 +17,10 @@ use http::{
 };
 use serde::Serialize;
 
-use super::{Refusal, RefusalKind, WriteMeter, permit::OpsLeft, refusal::Cause};
+use crate::write_meter::{
+    refusal::{Cause, Exceeded, Refusal, RefusalKind},
+    store::OpsLevel,
+};
 
 const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 const NAME: HeaderName = HeaderName::from_static("ratelimit-name");
@@ -28,67 +31,47 @@ const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 
 /// Which headers one request's response gets.
 #[derive(Clone, Copy)]
-pub(super) struct Style {
+pub(super) struct HeaderStyle {
     is_atproto: bool,
     /// A browser hides from its scripts the headers that are not exposed.
     is_cross_origin: bool,
 }
 
-/// The four headers that AT Protocol clients read.
-#[derive(Clone, Copy)]
-pub(super) struct RateLimit {
-    limit: u64,
-    remaining: u64,
-    reset: u64,
-    window: u64,
-}
-
-impl RateLimit {
-    fn new(limit: u64, remaining: u64, reset_in: Micros, span: Micros) -> Self {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let reset = reset_in.saturating_add(now.as_micros() as Micros).div_ceil(SECOND);
-        Self { limit, remaining, reset, window: span.div_ceil(SECOND) }
-    }
-}
-
-impl Style {
-    #[inline]
-    pub(super) fn new(meter: &WriteMeter, request: &HeaderMap) -> Self {
-        let is_cross_origin = request.contains_key(ORIGIN);
-        Self { is_atproto: meter.0.has_atproto_headers, is_cross_origin }
+impl HeaderStyle {
+    pub(super) fn new(is_atproto: bool, request: &HeaderMap) -> Self {
+        Self { is_atproto, is_cross_origin: request.contains_key(ORIGIN) }
     }
 
-    /// The headers for an ops bucket, if this style has them.
-    #[inline]
-    pub(super) fn of_ops(self, ops: impl FnOnce() -> Option<OpsLeft>) -> Option<RateLimit> {
-        let OpsLeft { rate, lack } = self.is_atproto.then(ops)??;
-        let span = rate.time_for(rate.scaled(rate.burst));
-        Some(RateLimit::new(rate.burst, rate.remaining(lack), rate.time_for(lack), span))
-    }
-
-    /// Adds `ours` to a handler's response, unless that has a tighter limit to tell.
-    #[inline]
-    pub(super) fn add_to_admitted(self, response: &mut Response, ours: Option<RateLimit>) {
-        let Some(ours) = ours else { return };
+    /// Tells the ops bucket in a handler's response, unless that has a tighter limit to tell.
+    pub(super) fn add_to_admitted(self, response: &mut Response, ops: Option<OpsLevel>) {
+        let Some(OpsLevel { rate, deficit }) = ops.filter(|_| self.is_atproto) else { return };
+        let remaining = rate.remaining(deficit);
         let theirs = response.headers().get(REMAINING);
         let theirs = theirs.and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
-        let is_tighter = theirs.is_some_and(|theirs| theirs < ours.remaining);
+        let is_tighter = theirs.is_some_and(|theirs| theirs < remaining);
         if !is_tighter && response.status() != StatusCode::TOO_MANY_REQUESTS {
-            self.add(response.headers_mut(), ours);
+            let (reset_in, span) = (rate.time_for(deficit), rate.time_to_fill());
+            self.add_rate_limit(response.headers_mut(), rate.burst, remaining, reset_in, span);
         }
     }
 
-    fn add(
+    /// Adds the four headers that AT Protocol clients read.
+    fn add_rate_limit(
         self,
         headers: &mut HeaderMap,
-        RateLimit { limit, remaining, reset, window }: RateLimit,
+        limit: u64,
+        remaining: u64,
+        reset_in: Micros,
+        span: Micros,
     ) {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let reset = reset_in.saturating_add(now.as_micros() as Micros).div_ceil(SECOND);
         let mut policy = CompactString::new(itoa::Buffer::new().format(limit));
         headers.insert(LIMIT, text(&policy));
         headers.insert(REMAINING, number(remaining));
         headers.insert(RESET, number(reset));
         policy.push_str(";w=");
-        policy.push_str(itoa::Buffer::new().format(window));
+        policy.push_str(itoa::Buffer::new().format(span.div_ceil(SECOND)));
         headers.insert(POLICY, text(&policy));
         self.expose(
             headers,
@@ -103,7 +86,7 @@ impl Style {
     }
 }
 
-pub(super) fn refusal(refusal: &Refusal, style: Style) -> Response {
+pub(super) fn refusal(refusal: &Refusal, style: HeaderStyle) -> Response {
     // Some clients raise their typed error only if these are the only fields.
     #[derive(Serialize)]
     struct XrpcError<'a> {
@@ -128,12 +111,13 @@ pub(super) fn refusal(refusal: &Refusal, style: Style) -> Response {
         headers.insert(RETRY_AFTER, number((wait.as_millis() as u64).div_ceil(1_000)));
         style.expose(headers, "Retry-After");
     }
-    if let Cause::Over(over) = &refusal.0 {
-        headers.insert(RETRY_AFTER_MS, number(over.wait_ms()));
-        headers.insert(NAME, text(&over.name));
+    if let Cause::Exceeded(exceeded) = &refusal.0 {
+        headers.insert(RETRY_AFTER_MS, number(exceeded.wait_ms()));
+        headers.insert(NAME, text(&exceeded.name));
         style.expose(headers, "Retry-After-Ms, RateLimit-Name");
         if style.is_atproto {
-            style.add(headers, RateLimit::new(over.size, over.left, over.wait, over.span));
+            let Exceeded { size, left, wait, span, .. } = *exceeded;
+            style.add_rate_limit(headers, size, left, wait, span);
         }
     }
     response

@@ -8,11 +8,8 @@ use didbot_budget::internal::{Oversize, limit};
 use http_body_util::BodyExt;
 use tokio::task::coop;
 
-use super::{
-    reading::Share,
-    replay::{Replay, Rest},
-};
-use crate::write_meter::refusal::Cause;
+use super::replay::{Replay, Rest};
+use crate::write_meter::{buffers::Reservation, refusal::Cause};
 
 /// Reads `body` to its end, and leaves in its place one that delivers the same from the start,
 /// also if reading stops early.
@@ -20,9 +17,9 @@ pub(crate) async fn read(
     body: &mut Body,
     limit: u64,
     timeout: Duration,
-    share: Option<Share<'_>>,
+    reservation: Option<Reservation<'_>>,
 ) -> Result<Bytes, Cause> {
-    let mut reader = Reader { data: BytesMut::new(), rest: Rest::default(), limit, share };
+    let mut reader = Reader { data: BytesMut::new(), rest: Rest::default(), limit, reservation };
     let result = tokio::time::timeout(timeout, reader.read(body)).await;
     let result = result.unwrap_or(Err(Cause::SlowBody(timeout)));
     if result.is_err() && reader.rest.error.is_none() {
@@ -38,7 +35,7 @@ struct Reader<'a> {
     data: BytesMut,
     rest: Rest,
     limit: u64,
-    share: Option<Share<'a>>,
+    reservation: Option<Reservation<'a>>,
 }
 
 impl Reader<'_> {
@@ -63,7 +60,9 @@ impl Reader<'_> {
         let room = if cost > max {
             Err(Cause::Oversize(Oversize { unit: limit::BYTES, cost, max }))
         } else {
-            self.share.as_mut().map_or(Ok(()), |share| share.grow(more).map_err(Cause::Over))
+            self.reservation
+                .as_mut()
+                .map_or(Ok(()), |reservation| reservation.grow(more).map_err(Cause::Exceeded))
         };
         match room {
             Ok(()) => self.data.extend_from_slice(&chunk),

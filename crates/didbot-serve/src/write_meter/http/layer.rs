@@ -1,13 +1,18 @@
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use axum_core::extract::FromRequestParts;
 use didbot_config::{ConfigError, WritesSection};
 use tower_layer::Layer;
 
-use super::{
-    Account, WriteMeter, WriteMeterService,
-    auth::{Authenticate, Extractor},
-};
+use super::{admit::Admitter, auth::Extractor, service::WriteMeterService};
+use crate::write_meter::{account::Account, meter::WriteMeter};
+
+impl WriteMeter {
+    /// A layer that meters requests with this meter.
+    pub fn layer(&self) -> WriteMeterLayer {
+        WriteMeterLayer(Admitter { meter: self.clone(), auth: None })
+    }
+}
 
 /// Meters the writes that reach a service, and answers `GET /xrpc/_budget`.
 ///
@@ -15,22 +20,15 @@ use super::{
 /// plain hyper, within a tokio runtime. All services made from one layer share its meter.
 ///
 /// It sees only what axum routes to it. For the budget request to reach it, add it to the outermost
-/// router with `layer`, after any `fallback`. See the [module docs](super) for an example.
-#[derive(Clone)]
-pub struct WriteMeterLayer {
-    pub(super) meter: WriteMeter,
-    pub(super) auth: Option<Arc<dyn Authenticate>>,
-}
+/// router with `layer`, after any `fallback`. See the [module docs](crate::write_meter) for an example.
+#[derive(Clone, Debug)]
+pub struct WriteMeterLayer(Admitter);
 
 impl WriteMeterLayer {
     /// A layer with a meter of its own, from the four keys of `[writes]` and the default limits.
     /// Fails if they do not pass the startup checks.
     pub fn new(writes: &WritesSection) -> Result<Self, ConfigError> {
         Ok(WriteMeter::new(&writes.clone().into())?.layer())
-    }
-
-    pub(super) fn from_meter(meter: WriteMeter) -> Self {
-        Self { meter, auth: None }
     }
 
     /// Finds the account by running the host's own axum extractor, `A`, with `state`.
@@ -82,7 +80,7 @@ impl WriteMeterLayer {
         A: FromRequestParts<S> + TryInto<Account> + Clone + Send + Sync + 'static,
         S: Send + Sync + 'static,
     {
-        Self { auth: Some(Arc::new(Extractor::<A, S>::new(state))), ..self }
+        Self(Admitter { auth: Some(Arc::new(Extractor::<A, S>::new(state))), ..self.0 })
     }
 }
 
@@ -90,12 +88,6 @@ impl<S> Layer<S> for WriteMeterLayer {
     type Service = WriteMeterService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        WriteMeterService { inner, layer: self.clone() }
-    }
-}
-
-impl fmt::Debug for WriteMeterLayer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("WriteMeterLayer").field("meter", &self.meter).finish_non_exhaustive()
+        WriteMeterService { inner, admitter: self.0.clone() }
     }
 }

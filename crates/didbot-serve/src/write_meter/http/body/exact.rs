@@ -15,12 +15,11 @@ use http_body::{Frame, SizeHint};
 use tokio::time::{Sleep, sleep};
 
 /// Makes `body` fail unless it delivers exactly `length` bytes within `timeout`.
-#[inline]
-pub(crate) fn hold_to(body: &mut Body, length: u64, timeout: Duration) {
-    *body = Body::new(Held { inner: mem::take(body), left: length, timeout, timer: None });
+pub(crate) fn require_length(body: &mut Body, length: u64, timeout: Duration) {
+    *body = Body::new(ExactBody { inner: mem::take(body), left: length, timeout, timer: None });
 }
 
-struct Held {
+struct ExactBody {
     inner: Body,
     left: u64,
     timeout: Duration,
@@ -30,14 +29,14 @@ struct Held {
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
-impl Held {
+impl ExactBody {
     fn fail(&mut self, kind: ErrorKind, message: &str) -> Polled {
         (self.inner, self.left, self.timer) = (Body::empty(), 0, None);
         Poll::Ready(Some(Err(io::Error::new(kind, message).into())))
     }
 }
 
-impl http_body::Body for Held {
+impl http_body::Body for ExactBody {
     type Data = Bytes;
     type Error = BoxError;
 

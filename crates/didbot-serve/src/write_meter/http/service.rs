@@ -1,5 +1,6 @@
 use std::{
     mem,
+    pin::pin,
     task::{Context, Poll},
 };
 
@@ -11,19 +12,19 @@ use http::Method;
 use tower_service::Service;
 
 use super::{
-    ResponseFuture, WriteMeterLayer,
-    admit::{self, Verdict},
-    head::{self, Length},
+    admit::Admitter,
+    future::ResponseFuture,
+    request::{self, Length},
 };
 
-/// The service that a [`WriteMeterLayer`] wraps around another.
+/// The service that a [`WriteMeterLayer`](super::WriteMeterLayer) wraps around another.
 ///
 /// It takes a request with any body. The inner service gets, and the caller is answered with,
 /// axum's `Body`.
 #[derive(Clone, Debug)]
 pub struct WriteMeterService<S> {
     pub(super) inner: S,
-    pub(super) layer: WriteMeterLayer,
+    pub(super) admitter: Admitter,
 }
 
 impl<S, ReqBody, ResBody> Service<Request<ReqBody>> for WriteMeterService<S>
@@ -42,37 +43,35 @@ where
 
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
         let mut request = request.map(Body::new);
-        let (meter, path) = (&self.layer.meter, head::path(&request));
+        let path = request::path(&request);
         if request.method() == Method::GET && is_budget_path(path) {
-            return ResponseFuture::answer(admit::tell_budget(self.layer.clone(), request).boxed());
+            return ResponseFuture::answer(self.admitter.clone().tell_budget(request).boxed());
         }
+        let (rules, method) =
+            (&self.admitter.meter.0.decider.policy.rules, request.method().as_str());
         // A layer in front may have rewritten the path since axum noted the original.
-        let (rules, method) = (&meter.0.rules, request.method().as_str());
         let rewritten = || rules.find_built_in(method, request.uri().path());
         let Some(route) = rules.find(method, path).or_else(rewritten) else {
             return ResponseFuture::handle(self.inner.call(request), None);
         };
         let length = Length::of(&request, route);
 
-        // Most writes wait for nothing, and are decided here without a boxed future.
-        if let (Some(memory), None) = (meter.0.store.local(), &self.layer.auth)
-            && !length.must_read(route)
-        {
-            return match admit::write_in(memory, meter, route, length, &mut request) {
-                Verdict::Admit(ticket) => {
-                    ResponseFuture::handle(self.inner.call(request), Some(ticket))
-                }
-                Verdict::Answer(response) => ResponseFuture::answer(async { response }.boxed()),
+        // Most writes wait for nothing, so their future can stay on the stack.
+        if !self.admitter.may_wait(route, length) {
+            let outcome = pin!(self.admitter.admit(route, length, &mut request)).now_or_never();
+            return match outcome.expect("it waits for nothing") {
+                Ok(admitted) => ResponseFuture::handle(self.inner.call(request), Some(admitted)),
+                Err(response) => ResponseFuture::answer(async { response }.boxed()),
             };
         }
 
-        let (layer, route) = (self.layer.clone(), route.index);
-        let verdict = async move {
-            let route = &layer.meter.0.rules.routes()[route];
-            (admit::write(&layer, route, length, &mut request).await, request)
+        let (admitter, route) = (self.admitter.clone(), route.index);
+        let admission = async move {
+            let route = &admitter.meter.0.decider.policy.rules.routes()[route];
+            Ok((admitter.admit(route, length, &mut request).await?, request))
         };
         // The service that was polled ready goes with the request, and its clone stays.
         let clone = self.inner.clone();
-        ResponseFuture::decide(verdict.boxed(), mem::replace(&mut self.inner, clone))
+        ResponseFuture::decide(admission.boxed(), mem::replace(&mut self.inner, clone))
     }
 }

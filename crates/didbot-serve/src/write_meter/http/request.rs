@@ -9,10 +9,9 @@ use http::{
 use http_body::Body;
 use mime::Mime;
 
-use super::refusal::Cause;
+use crate::write_meter::refusal::Cause;
 
 /// The whole path, from before any `Router::nest` stripped its prefix.
-#[inline(always)]
 pub(super) fn path(request: &Request) -> &str {
     #[cfg(feature = "axum")]
     if let Some(original) = request.extensions().get::<axum::extract::OriginalUri>() {
@@ -31,7 +30,6 @@ pub(super) enum Length {
 }
 
 impl Length {
-    #[inline]
     pub(super) fn of(request: &Request, route: &Route) -> Self {
         if route.max_bytes.is_none() {
             return Self::Uncounted;
@@ -41,13 +39,11 @@ impl Length {
     }
 
     /// Whether the body must be read to be priced.
-    #[inline]
     pub(super) fn must_read(self, route: &Route) -> bool {
         self == Self::Unknown || route.max_batch_writes.is_some()
     }
 
     /// The length of a body that is charged first, and then streamed through.
-    #[inline]
     pub(super) fn streamed(self, route: &Route) -> Option<u64> {
         match self {
             Self::Known(bytes) if !self.must_read(route) => Some(bytes),
@@ -56,7 +52,6 @@ impl Length {
     }
 
     /// The request's call, at the least that it can cost.
-    #[inline(always)]
     pub(super) fn call(self, route: &Route, request: &Request) -> Call {
         let mut call = route.call(path(request));
         if let Self::Known(bytes) = self {
@@ -67,7 +62,6 @@ impl Length {
 }
 
 /// Refuses a body that the server behind might decode into something else than was priced.
-#[inline]
 pub(super) fn check_plain(headers: &HeaderMap, route: &Route) -> Result<(), Cause> {
     if route.max_bytes.is_none() {
         return Ok(());
@@ -81,7 +75,6 @@ pub(super) fn check_plain(headers: &HeaderMap, route: &Route) -> Result<(), Caus
     Ok(())
 }
 
-#[inline]
 fn is_encoding((name, list): (&HeaderName, &HeaderValue)) -> bool {
     let harmless: &[u8] = match *name {
         CONTENT_ENCODING => b"identity",

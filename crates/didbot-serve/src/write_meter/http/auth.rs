@@ -8,7 +8,7 @@ use axum_core::{
 };
 use futures_util::future::BoxFuture;
 
-use super::Account;
+use crate::write_meter::account::Account;
 
 pub(super) trait Authenticate: Send + Sync {
     /// Puts the request's [`Account`] into its extensions, or returns the host's rejection.

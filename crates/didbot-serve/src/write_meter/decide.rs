@@ -1,0 +1,95 @@
+//! The decision: a call passes `[calls]`, is resolved into charges, and a store reserves them.
+
+use didbot_budget::{Call, internal::Route};
+
+use super::{
+    account::Account,
+    calls::{CallLimiter, InFlight},
+    observe::Observer,
+    permit::Permit,
+    policy::{Charges, Payer, Policy},
+    refusal::{Cause, Exceeded, Refusal},
+    store::Store,
+};
+
+pub(super) struct Decider {
+    pub(super) policy: Policy,
+    pub(super) calls: Option<CallLimiter>,
+    pub(super) store: Store,
+    pub(super) observer: Observer,
+    pub(super) is_enforced: bool,
+}
+
+/// A call that has spent from `[calls]`. Its cost may not be known until its body is read.
+pub(super) struct Attempt<'a> {
+    pub(super) payer: Payer<'a>,
+    route: &'a Route,
+    in_flight: Option<InFlight>,
+    /// A limit that has refused it already. The store is still asked, as it may have a longer wait.
+    pub(super) exceeded: Option<Exceeded>,
+}
+
+impl Decider {
+    /// Spends one of the account's `[calls]`, whatever becomes of this call.
+    pub(super) fn begin<'a>(
+        &'a self,
+        account: &'a Account,
+        route: &'a Route,
+        call: &Call,
+    ) -> Attempt<'a> {
+        let payer = self.policy.payer(account);
+        let mut attempt = Attempt { payer, route, in_flight: None, exceeded: None };
+        if let Some(calls) = self.calls_of(&payer) {
+            match calls.enter(&payer, call) {
+                Ok(in_flight) => attempt.in_flight = in_flight,
+                Err(exceeded) => attempt.exceeded = Some(exceeded),
+            }
+        }
+        attempt
+    }
+
+    /// Checks that some wait could make the call fit, so that a hopeless body need not be read.
+    pub(super) fn check_size(&self, attempt: &Attempt<'_>, call: &Call) -> Result<(), Cause> {
+        self.policy.resolve(&attempt.payer, attempt.route, call, &mut Charges::new())
+    }
+
+    /// Reserves all the charges of a call, or finds the longest wait over all its limits.
+    pub(super) async fn reserve(
+        &self,
+        attempt: &mut Attempt<'_>,
+        call: &Call,
+    ) -> Result<Permit, Cause> {
+        let (payer, mut charges) = (&attempt.payer, Charges::new());
+        self.policy.resolve(payer, attempt.route, call, &mut charges)?;
+        let exceeded = match attempt.exceeded.take() {
+            None if charges.is_empty() => return Ok(Permit::free()),
+            None => match self.store.reserve(payer, &charges).await {
+                Ok(receipt) => return Ok(Permit::new(receipt, attempt.in_flight.take())),
+                Err(Cause::Exceeded(exceeded)) => exceeded,
+                Err(cause) => return Err(cause),
+            },
+            Some(exceeded) => exceeded.or_longer(self.store.check(payer, &charges).await),
+        };
+        // This attempt may have spent the last of `[calls]`, and the retry will need one too.
+        let next_call = self.calls_of(payer).and_then(|calls| calls.check(payer, call));
+        Err(Cause::Exceeded(exceeded.or_longer(next_call)))
+    }
+
+    /// Reports a decision to the hook, the log and the metrics. In shadow mode a refusal then
+    /// becomes a permit.
+    pub(super) fn conclude(
+        &self,
+        account: Option<&Account>,
+        route: &Route,
+        call: &Call,
+        outcome: Result<Permit, Cause>,
+    ) -> Result<Permit, Refusal> {
+        let outcome = outcome.map_err(Refusal);
+        self.observer.observe(account, route, call, outcome.as_ref().err());
+        if outcome.is_err() && !self.is_enforced { Ok(Permit::free()) } else { outcome }
+    }
+
+    fn calls_of(&self, payer: &Payer<'_>) -> Option<&CallLimiter> {
+        self.calls.as_ref().filter(|_| payer.plan.allowance.is_some())
+    }
+}
