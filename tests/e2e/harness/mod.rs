@@ -8,4 +8,4 @@ mod process;
 pub mod program;
 pub mod redis;
 
-pub use build::built;
+pub use build::{built, released};

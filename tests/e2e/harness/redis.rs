@@ -1,18 +1,19 @@
 //! Runs `redis-server` or `valkey-server` on loopback.
 
 use std::{
+    ops::RangeInclusive,
     process::{Command, Stdio},
     time::Duration,
 };
 
 use redis::{Client, FromRedisValue, RedisResult};
-use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use super::process::{Process, free_port};
 
 pub const REDIS: &str = "redis-server";
 pub const VALKEY: &str = "valkey-server";
+pub const THIRDS: [RangeInclusive<u16>; 3] = [0..=5_460, 5_461..=10_922, 10_923..=16_383];
 
 /// A server that is killed when dropped. It keeps its keys across a restart only after a `SAVE`.
 pub struct Redis {
@@ -40,20 +41,30 @@ impl Redis {
     /// Three primaries, each with a third of the slots.
     pub fn cluster(program: &str) -> [Self; 3] {
         let nodes = [(); 3].map(|()| Self::cluster_node(program));
-        for (node, slots) in nodes.iter().zip(["0 5460", "5461 10922", "10923 16383"]) {
-            node.run::<()>(&format!("CLUSTER ADDSLOTSRANGE {slots}"));
+        Self::join(&nodes, &THIRDS);
+        nodes
+    }
+
+    /// Makes one cluster of `nodes`. Each gets one of `slots`, for as long as those last.
+    pub fn join(nodes: &[Self], slots: &[RangeInclusive<u16>]) {
+        for (node, slots) in nodes.iter().zip(slots) {
+            node.run::<()>(&format!("CLUSTER ADDSLOTSRANGE {} {}", slots.start(), slots.end()));
         }
         nodes[1..].iter().for_each(|node| node.meet(&nodes[0]));
-        let ready = "cluster_state:ok\r\ncluster_slots_assigned:16384";
-        nodes.iter().for_each(|node| node.wait_for("CLUSTER INFO", ready));
-        nodes
+        let assigned: usize = slots.iter().map(ExactSizeIterator::len).sum();
+        let ready = format!("cluster_state:ok\r\ncluster_slots_assigned:{assigned}");
+        nodes.iter().for_each(|node| node.wait_for("CLUSTER INFO", &ready));
     }
 
     /// A node with no slots. Its own stay up when another node's are down.
     pub fn cluster_node(program: &str) -> Self {
+        Self::cluster_node_with(program, "")
+    }
+
+    pub fn cluster_node_with(program: &str, options: &str) -> Self {
         let options = format!(
             "--cluster-enabled yes --cluster-port {} --cluster-node-timeout 5000 \
-             --cluster-require-full-coverage no --repl-diskless-sync-delay 0",
+             --cluster-require-full-coverage no --repl-diskless-sync-delay 0 {options}",
             free_port()
         );
         Self::start_with(program, &options)
@@ -103,14 +114,10 @@ impl Redis {
     }
 
     pub fn freeze(&self) {
-        self.signal(Signal::STOP);
+        self.process.as_ref().unwrap().freeze();
     }
 
     pub fn thaw(&self) {
-        self.signal(Signal::CONT);
-    }
-
-    fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.process.as_ref().unwrap().0), signal).unwrap();
+        self.process.as_ref().unwrap().thaw();
     }
 }

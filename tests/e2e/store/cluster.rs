@@ -2,6 +2,7 @@
 
 use didbot_serve::write_meter::{Call, ManualClock, WriteMeter};
 use futures_util::future::join_all;
+use sha2::{Digest, Sha256};
 
 use super::{alike::assert_traces_follow_model, charge, keys::ALICE, meter_on, ops_left, until_up};
 use crate::{
@@ -21,7 +22,7 @@ fn around_alice(program: &str) -> ([Redis; 3], usize) {
 }
 
 /// How many of 90 accounts are admitted an op, all at once.
-async fn crowd(meter: &WriteMeter) -> usize {
+pub async fn crowd(meter: &WriteMeter) -> usize {
     let names = Vec::from_iter((0..90).map(|n| n.to_string()));
     join_all(names.iter().map(|name| charge(meter, name, 1))).await.iter().flatten().count()
 }
@@ -132,4 +133,33 @@ async fn a_dead_node_fails_only_its_own_accounts_until_its_replica_takes_over() 
     replica.run::<()>("CLUSTER FAILOVER TAKEOVER");
     until_up(&meter).await;
     assert_eq!((crowd(&meter).await, ops_left(&meter, "alice").await), (90, Some(900)));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn unassigned_slots_fail_only_their_own_accounts_until_a_node_takes_them() {
+    // There are gaps before, between and after these. The third node has no slots.
+    let (nodes, assigned) =
+        ([(); 3].map(|()| Redis::cluster_node(REDIS)), [2_000..=5_000, 7_000..=12_000]);
+    Redis::join(&nodes, &assigned);
+    let is_served = |name: &u8| {
+        let digest = Sha256::digest(name.to_string());
+        let tag = u128::from_be_bytes(*digest.first_chunk().unwrap());
+        let slot = nodes[0].run(&format!("CLUSTER KEYSLOT {tag:032x}"));
+        assigned.iter().any(|range| range.contains(&slot))
+    };
+    let served = (0..90).filter(is_served).count();
+    assert!((30..60).contains(&served));
+
+    let meters = nodes.each_ref().map(|node| meter_on(node, "", &ManualClock::new()));
+    for meter in &meters {
+        assert_eq!(crowd(meter).await, served);
+        assert_eq!((crowd(meter).await, meter.is_store_up()), (served, Some(true)));
+    }
+
+    nodes[2].run::<()>("CLUSTER ADDSLOTSRANGE 0 1999 5001 6999 12001 16383");
+    nodes.iter().for_each(|node| node.wait_for("CLUSTER INFO", "cluster_slots_assigned:16384"));
+    for meter in &meters {
+        assert_eq!(crowd(meter).await, 90);
+    }
 }

@@ -84,7 +84,7 @@ pub async fn health(proxy: &Program) -> (u16, Value) {
     json_of(client().get(format!("{}/health", proxy.admin_url))).await
 }
 
-async fn failures(proxy: &Program) -> u64 {
+pub async fn failures(proxy: &Program) -> u64 {
     let metrics = client().get(format!("{}/metrics", proxy.admin_url)).send().await.unwrap();
     let metrics = metrics.text().await.unwrap();
     let count = metrics.lines().find_map(|line| line.strip_prefix("didbot_store_failures_total "));

@@ -3,12 +3,15 @@
 mod alike;
 mod budgets;
 mod cluster;
+mod commands;
 mod config;
+mod delays;
 mod failures;
 mod format;
 mod keys;
 mod replicas;
 mod tls;
+mod upgrade;
 
 use didbot_serve::write_meter::{Call, ManualClock, Permit, Refusal, WriteMeter};
 

@@ -68,7 +68,7 @@ async fn three_replicas_admit_one_budget_across_restarts_and_a_change() {
 }
 
 /// A port that leads to `redis`, and holds back each of its answers.
-async fn far_away(redis: &Redis, delay: Duration) -> u16 {
+pub async fn far_away(redis: &Redis, delay: Duration) -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let (near, far) = (listener.local_addr().unwrap().port(), redis.port);
     tokio::spawn(async move {

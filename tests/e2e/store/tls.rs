@@ -1,16 +1,17 @@
-//! `rediss://` with a password.
+//! `rediss://`: passwords and certificates.
 
-use std::process::Command;
+use std::{fs, process::Command};
 
+use futures_util::future::join_all;
 use tempfile::TempDir;
 
 use super::failures::health;
 use crate::{
     harness::{
-        program::{Program, free_port},
-        redis::{REDIS, Redis, VALKEY},
+        program::{Program, access_token, free_port},
+        redis::{REDIS, Redis, THIRDS, VALKEY},
     },
-    proxy::{ALICE, CREATE, echo, post, stand_in, until},
+    proxy::{ALICE, CREATE, client, echo, post, stand_in, until},
 };
 
 /// The user that the manual sets up.
@@ -18,6 +19,17 @@ fn user(password: &str) -> String {
     let manual = include_str!("../../../docs/store.md");
     let line = manual.lines().find(|line| line.starts_with("ACL SETUSER")).unwrap();
     line.replace("PASSWORD", password)
+}
+
+/// Writes `NAME.key`, and `NAME.pem`, a self-signed certificate for `host`.
+fn make_certificate(dir: &TempDir, name: &str, host: &str) {
+    let request = format!(
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} \
+         -addext subjectAltName={host} -addext basicConstraints=CA:FALSE \
+         -keyout {name}.key -out {name}.pem"
+    );
+    let made = Command::new("openssl").args(request.split(' ')).current_dir(dir).output();
+    assert!(made.unwrap().status.success());
 }
 
 #[tokio::test]
@@ -34,12 +46,8 @@ async fn a_password_that_the_store_echoes_is_not_logged() {
 #[ignore = "needs redis-server, valkey-server and openssl"]
 async fn tls_needs_the_right_password_and_a_trusted_certificate_and_logs_no_password() {
     let (dir, upstream) = (TempDir::new().unwrap(), stand_in(echo()).await);
-    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=store \
-                   -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
     for name in ["ours", "theirs"] {
-        let files = format!("{request} -keyout {name}.key -out {name}.pem");
-        let made = Command::new("openssl").args(files.split(' ')).current_dir(&dir).output();
-        assert!(made.unwrap().status.success());
+        make_certificate(&dir, name, "IP:127.0.0.1");
     }
     for program in [REDIS, VALKEY] {
         let (port, dir) = (free_port(), dir.path().display());
@@ -70,4 +78,54 @@ async fn tls_needs_the_right_password_and_a_trusted_certificate_and_logs_no_pass
         redis.run::<()>("CONFIG SET requirepass hunter4");
         assert_gives(serve(":hunter4", "ours"), 429, "the store is up").await;
     }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server and openssl"]
+async fn a_node_that_announces_an_address_needs_a_certificate_for_it_or_for_the_name_in_the_url() {
+    let temporary = TempDir::new().unwrap();
+    let dir = temporary.path().display();
+    let hosts =
+        [("name", "DNS:localhost"), ("address", "IP:127.0.0.1"), ("other", "DNS:other.test")];
+    let trusted = hosts.map(|(name, host)| {
+        make_certificate(&temporary, name, host);
+        fs::read_to_string(format!("{dir}/{name}.pem")).unwrap()
+    });
+    fs::write(format!("{dir}/trusted.pem"), trusted.concat()).unwrap();
+    let nodes = hosts.map(|(name, _)| {
+        let options = format!(
+            "--tls-port {} --tls-cluster yes --tls-auth-clients no --cluster-announce-ip 127.0.0.1 \
+             --tls-cert-file {dir}/{name}.pem --tls-key-file {dir}/{name}.key \
+             --tls-ca-cert-file {dir}/trusted.pem",
+            free_port()
+        );
+        Redis::cluster_node_with(REDIS, &options)
+    });
+    Redis::join(&nodes, &THIRDS);
+
+    let (_, port): (String, u16) = nodes[0].run("CONFIG GET tls-port");
+    let config = format!(
+        "writes.ops_per_hour = 1
+         store = {{ url = 'rediss://localhost:{port}', timeout = '20s', on_failure = 'refuse' }}"
+    );
+    let mut command = Program::command();
+    command.env("SSL_CERT_FILE", format!("{dir}/trusted.pem"));
+    let (proxy, client) =
+        (Program::serve_with(command, &config, &stand_in(echo()).await), client());
+    let write = async |n| {
+        let request = client.post(format!("{}{CREATE}", proxy.url));
+        let request = request.bearer_auth(access_token(&format!("did:plc:{n}")));
+        usize::from(request.send().await.unwrap().status() == 200)
+    };
+    let admitted = async || join_all((0..30).map(write)).await.iter().sum::<usize>();
+
+    let served = admitted().await;
+    let keys = nodes.each_ref().map(|node| node.run::<usize>("DBSIZE"));
+    assert!(keys[0] > 0 && keys[1] > 0 && served < 30, "{keys:?}: {}", proxy.log());
+    assert_eq!((keys[0] + keys[1], keys[2]), (served, 0));
+    until("it is logged", async || proxy.log().contains("certificate")).await;
+
+    nodes[2]
+        .run::<()>(&format!("CONFIG SET tls-cert-file {dir}/name.pem tls-key-file {dir}/name.key"));
+    until("every node serves", async || admitted().await == 30).await;
 }

@@ -1,0 +1,87 @@
+//! Delays of our own making, for which a healthy store must not be taken for down.
+
+use std::{cell::Cell, time::Duration};
+
+use didbot_serve::write_meter::{ManualClock, WriteMeter};
+use futures_util::future::join_all;
+use tokio::time::sleep;
+
+use super::{charge, failures::failures, ops_left, replicas::far_away, until_up};
+use crate::{
+    harness::{
+        app::ms,
+        redis::{REDIS, Redis},
+    },
+    proxy::{ALICE, CREATE, echo, in_front_of, post, until},
+};
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_flood_that_outlasts_the_timeout_gets_one_burst_and_holds_up_no_neighbour() {
+    const CALLS: usize = 1_000;
+    let redis = Redis::start();
+    // At this distance, the flood's answers take longer than the timeout to come.
+    let config = format!(
+        "writes.ops_burst = 100
+         limits.max_batch_writes = 1
+         store = {{ url = 'redis://127.0.0.1:{}', timeout = '1s' }}",
+        far_away(&redis, ms(25)).await
+    );
+    let meter = WriteMeter::builder(&config.parse().unwrap()).clock(ManualClock::new());
+    let (meter, answered) = (meter.build().unwrap(), Cell::new(0));
+    until_up(&meter).await;
+
+    let write = async || {
+        let is_admitted = charge(&meter, "flood", 1).await.is_ok();
+        answered.set(answered.get() + 1);
+        is_admitted
+    };
+    let writes = join_all((0..CALLS).map(|_| write()));
+    let budgets = join_all((0..CALLS).map(|_| ops_left(&meter, "flood")));
+    let neighbour = async {
+        until("the flood is under way", async || answered.get() > 0).await;
+        drop(charge(&meter, "neighbour", 1).await.unwrap());
+        answered.get()
+    };
+    let (writes, _, answered_first) = tokio::join!(writes, budgets, neighbour);
+
+    assert_eq!(writes.iter().filter(|&&is_admitted| is_admitted).count(), 100);
+    assert!(answered_first < CALLS / 2, "the neighbour waited for {answered_first} writes");
+    assert_eq!(meter.accounts_tracked(), 0, "a write was metered in memory");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_proxy_that_was_paused_past_the_timeout_hands_out_no_new_burst() {
+    const TIMEOUT: Duration = Duration::from_secs(2);
+    // This server also closes the connection during the pause, as it is idle.
+    let redis = Redis::start_with(REDIS, "--timeout 1");
+    let config = format!(
+        "writes = {{ ops_per_hour = 1, ops_burst = 1 }}
+         limits.max_batch_writes = 1
+         store = {{ url = '{}', timeout = '{TIMEOUT:?}' }}
+         proxy.admin_listen = '127.0.0.1:0'",
+        redis.url()
+    );
+    let proxy = in_front_of(echo(), &config).await;
+    let write = async || post(&proxy, CREATE, ALICE).send().await.unwrap().status().as_u16();
+    assert_eq!(write().await, 200);
+
+    // The store holds its answer to one write until the proxy has stopped. Another write arrives
+    // during the pause.
+    redis.freeze();
+    let pause = async {
+        sleep(ms(300)).await;
+        proxy.process.freeze();
+        redis.thaw();
+        let resume = async {
+            sleep(TIMEOUT).await;
+            redis.wait_for("INFO clients", "connected_clients:1\r");
+            proxy.process.thaw();
+        };
+        tokio::join!(write(), resume).0
+    };
+    assert_eq!(tokio::join!(write(), pause), (429, 429));
+    assert_eq!((write().await, failures(&proxy).await), (429, 0));
+    assert!(!proxy.log().contains("the store is down"), "{}", proxy.log());
+}
