@@ -5,6 +5,7 @@
 mod harness;
 
 mod auth;
+mod axum_paths;
 mod bodies;
 mod buckets;
 mod budget;

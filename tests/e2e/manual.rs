@@ -43,13 +43,13 @@ fn the_readme_gives_the_true_defaults() {
 
 #[test]
 fn every_config_key_is_in_a_table() {
-    let config = "accounts.a = {}\nroutes.r = {}\nwindows.w = { limit = 1, routes = [] }\n[store]";
+    let config = "accounts.a = {}\nplans.a = {}\nbuckets.a = {}\nroutes.a = {}\n\
+                  windows.a = { limit = 1, routes = [] }\n[store]";
     let sections = serde_json::to_value(config.parse::<Config>().unwrap()).unwrap();
     let manual = String::from_iter(pages().into_iter().map(|(_, text)| text));
     for (name, section) in sections.as_object().unwrap() {
-        let named = ["a", "r", "w"].iter().find_map(|name| section.get(name));
-        for key in named.unwrap_or(section).as_object().unwrap().keys() {
-            assert!(key == "exempt" || manual.contains(&format!("\n| `{key}` |")), "{name}.{key}");
+        for key in section.get("a").unwrap_or(section).as_object().unwrap().keys() {
+            assert!(manual.contains(&format!("\n| `{key}` |")), "{name}.{key}");
         }
     }
 }

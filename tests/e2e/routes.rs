@@ -106,3 +106,18 @@ async fn a_hang_up_a_panic_and_a_dropped_permit_each_free_their_place() {
     assert!(task.await.unwrap_err().is_panic());
     assert!(is_free().await);
 }
+
+#[tokio::test]
+async fn the_manuals_config_meters_the_writes_to_spaces() {
+    let mut blocks = include_str!("../../docs/config.md").split("```toml");
+    let config = blocks.find(|block| block.contains("com.atproto.space.")).unwrap();
+    let app = App::new(config.split("```").next().unwrap());
+    let space = |method| request("POST", &format!("/xrpc/com.atproto.space.{method}"));
+
+    for method in ["createRecord", "putRecord", "deleteRecord"] {
+        assert_eq!(app.send(space(method), "{}").await.status, 200);
+    }
+    assert_eq!(app.send(space("APPLYWRITES/"), batch(200)).await.status, 200);
+    app.send(space("applyWrites"), batch(201)).await.refused(400, "InvalidRequest");
+    assert_eq!(app.spent().await, (203, 6 + batch(200).len() as u64));
+}

@@ -1,4 +1,4 @@
-//! The batch counter and the path matcher, each against a slow and obvious twin.
+//! The batch counter, the collection reader and the path matcher, each against a slow and obvious twin.
 //! `PROPTEST_CASES` sets how many inputs are tried.
 
 use std::{
@@ -6,7 +6,7 @@ use std::{
     str,
 };
 
-use didbot_budget::Budget;
+use didbot_budget::{BucketBudget, Budget};
 use percent_encoding::percent_decode_str;
 use proptest::{
     collection::vec,
@@ -61,6 +61,46 @@ fn keys_like_writes(text: &str) -> usize {
         rest = &rest[len..];
     }
     count
+}
+
+/// The ways to write a key, and whether each is `collection` to some parser or to all.
+const COLLECTION_KEYS: &[(&str, Option<bool>)] = &[
+    ("collection", Some(true)),
+    ("collection", Some(true)),
+    (r"c\u006Fllection", Some(true)),
+    ("Collection", Some(false)),
+    ("collectıon", Some(false)),
+    ("collections", None),
+    ("$type", None),
+    ("record", None),
+];
+/// The ways to write a value, and the collection that each is for certain.
+const COLLECTION_VALUES: &[(&str, Option<&str>)] = &[
+    (r#""a.b.follow""#, Some("a.b.follow")),
+    (r#""\u0061\u002eb.follow""#, Some("a.b.follow")),
+    (r#""A.B.Follow""#, Some("A.B.Follow")),
+    (r#""a.b.post""#, Some("a.b.post")),
+    (r#""a.b.follow ""#, None),
+    (r#""a.b.follow/x""#, None),
+    (r#""a.b.follow\u0000""#, None),
+    (r#"["a.b.follow"]"#, None),
+    (r#"{"collection": "a.b.post"}"#, None),
+    ("null", None),
+];
+
+/// A record's text, with its collection if it has one. `Err` means that parsers may differ on it.
+fn record() -> impl Strategy<Value = (String, Result<Option<&'static str>, ()>)> {
+    vec((select(COLLECTION_KEYS), select(COLLECTION_VALUES)), 0..3).prop_map(|members| {
+        let text = members.iter().map(|((key, _), (value, _))| format!("\"{key}\"\t: {value}"));
+        let found =
+            members.iter().filter_map(|((_, is_exact), (_, name))| Some(((*is_exact)?, *name)));
+        let collection = match Vec::from_iter(found)[..] {
+            [] => Ok(None),
+            [(true, Some(name))] => Ok(Some(name)),
+            _ => Err(()),
+        };
+        (format!("{{{}}}", Vec::from_iter(text).join(",")), collection)
+    })
 }
 
 const METHODS: &[&str] = &["POST", "GET", "HEAD"];
@@ -162,6 +202,30 @@ proptest! {
                 let causes = ["out of range", "surrogate", "end of hex escape"];
                 prop_assert!(ops.is_none() || causes.iter().any(|it| error.to_string().contains(it)));
             }
+        }
+    }
+
+    #[test]
+    fn a_record_is_counted_in_its_collection_or_else_refused(
+        records in vec(record(), 0..4),
+        bom in select(&["", "\u{feff}", " \r\n"][..]),
+    ) {
+        let follows = BucketBudget::per_day(1, 1).with_collections(["a.b.follow"]);
+        let budget = Budget::builder().bucket("follows", follows).build()?;
+        let texts = Vec::from_iter(records.iter().map(|it| it.0.as_str()));
+        let batch = format!(r#"{{"collection": "x.y.z", "writes": [{}]}}"#, texts.join(","));
+        let singles = records.chunks(1).map(|one| ("putRecord", &one[0].0, one));
+
+        for (method, body, records) in singles.chain([("applyWrites", &batch, &records[..])]) {
+            let expected = records.iter().try_fold(BTreeMap::new(), |mut counts, (_, name)| {
+                if let Some(name) = name.ok()? {
+                    *counts.entry(name).or_default() += 1;
+                }
+                Some(counts)
+            });
+            let (path, body) = (format!("/xrpc/com.atproto.repo.{method}"), format!("{bom}{body}"));
+            let call = budget.price("POST", &path, body.as_bytes()).ok().flatten();
+            prop_assert_eq!(call.as_ref().map(|call| call.collections().collect()), expected, "{}", body);
         }
     }
 
