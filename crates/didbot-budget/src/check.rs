@@ -11,6 +11,8 @@ use crate::{
     spec::{BucketSpec, Counts, RouteSpec, Spec, WindowSpec},
 };
 
+const MAX_WEIGHT: u32 = 1_000;
+
 /// One thing that is wrong with one key.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Finding {
@@ -202,6 +204,8 @@ fn check_counts(key: &str, unit: Unit, counts: &Counts, spec: &Spec, findings: &
                 &part,
                 "the least value that passes is 1; to count nothing, leave it out of `routes`",
             );
+        } else if weight > MAX_WEIGHT {
+            add(&part, &format!("{weight} is too large; the most that passes is {MAX_WEIGHT}"));
         }
     }
 }

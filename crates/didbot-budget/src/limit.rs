@@ -53,6 +53,25 @@ impl Figures {
             Self::Window { limit, .. } => limit,
         }
     }
+
+    /// What it admits in the long run: an amount, and the time in which it does.
+    pub fn sustained(&self) -> (u64, Micros) {
+        match *self {
+            Self::Bucket(rate) => (rate.refill, rate.period),
+            Self::Window { limit, period } => (limit, period),
+        }
+    }
+
+    /// The most that it admits in any `span` of time.
+    pub fn most_in(&self, span: Micros) -> u64 {
+        match *self {
+            Self::Bucket(rate) => {
+                let refill = rate.refilled(span) / u128::from(rate.period);
+                rate.burst.saturating_add(refill.try_into().unwrap_or(u64::MAX))
+            }
+            Self::Window { limit, period } => limit.saturating_mul(span.div_ceil(period)),
+        }
+    }
 }
 
 /// A named bucket or a window.

@@ -80,8 +80,8 @@ pub struct Route {
     /// The parameters of its path.
     pub scopes: Vec<Parameter>,
     body: BodyFormat,
-    /// Whether it is one of [`RECORD_METHODS`], in any namespace.
-    writes_records: bool,
+    /// The last segment of its path. For an XRPC method, that is the method's full name.
+    pub last_segment: Option<String>,
 }
 
 impl Route {
@@ -94,6 +94,12 @@ impl Route {
     /// Whether the collections of its records are read from its body.
     pub fn reads_collections(&self) -> bool {
         self.body.has_collections
+    }
+
+    /// Which of `createRecord`, `putRecord`, `deleteRecord` and `applyWrites` it is, in any namespace.
+    pub fn record_method(&self) -> Option<&'static str> {
+        let (_, name) = self.last_segment.as_ref()?.rsplit_once('.')?;
+        RECORD_METHODS.into_iter().find(|it| it.eq_ignore_ascii_case(name))
     }
 
     /// Sets the ops, bytes and collections of `call` from its whole body.
@@ -167,7 +173,7 @@ impl Rules {
             let batch = (name == "applyWrites").then(|| "/writes".into());
             let route =
                 rules.add_route(name, &RouteSpec { max_bytes, batch, ..Default::default() });
-            route.writes_records = RECORD_METHODS.contains(&name);
+            route.last_segment = Some(format!("com.atproto.repo.{name}"));
         }
         for (name, route) in &spec.routes {
             let index = rules.add_route(name, route).index;
@@ -202,7 +208,7 @@ impl Rules {
             windows: Vec::new(),
             scopes: Vec::new(),
             body: BodyFormat { batch, has_collections: false },
-            writes_records: false,
+            last_segment: None,
         })
     }
 
@@ -217,8 +223,8 @@ impl Rules {
             findings.add(format_args!("routes.{name}.path"), message);
         }
         let route = &mut self.routes[index];
-        let method = path.trim_end_matches('/').rsplit('.').next().unwrap_or_default();
-        route.writes_records = RECORD_METHODS.iter().any(|it| it.eq_ignore_ascii_case(method));
+        let last = path::segments(path).next_back().map(path::decode);
+        route.last_segment = last.map(|it| String::from_utf8_lossy(&it).into());
         route.scopes.extend(pattern.into_iter().filter_map(|segment| match segment {
             Segment::Parameter(parameter) => Some(parameter),
             Segment::Literal(_) => None,
@@ -248,7 +254,7 @@ impl Rules {
             route.limits.push((self.limits.len(), weight));
             // A blob is no record, and a body that is not counted has no size that bounds reading it.
             let is_blob = self.spec.builtin_routes && &*route.name == "uploadBlob";
-            let has_records = (route.writes_records || is_listed) && !is_blob;
+            let has_records = (route.record_method().is_some() || is_listed) && !is_blob;
             route.body.has_collections |=
                 !limit.collections.is_empty() && has_records && route.max_bytes.is_some();
         }
@@ -318,6 +324,11 @@ impl Rules {
                 && (paths.is_xrpc_route(declared) || path::segments(path).count() == 3)
         };
         Some(built_in.filter(|_| is_served()).unwrap_or(&self.routes[declared]))
+    }
+
+    /// The declared route whose pattern matches a request, even if a built-in one hides it.
+    pub fn find_declared(&self, method: &str, path: &str) -> Option<&Route> {
+        Some(&self.routes[self.paths.as_ref()?.find(method, path)?])
     }
 
     /// The built-in route that a path's last segment names, whatever comes before it.

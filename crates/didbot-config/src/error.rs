@@ -16,6 +16,8 @@ pub(crate) enum Cause {
     Unreadable { path: PathBuf, error: io::Error },
     #[error("{name} is over 16 MiB, the most that a config may be")]
     TooLarge { name: String },
+    #[error("{name} has none of the meter's sections under {section:?}")]
+    NoSection { name: String, section: String },
     #[error("{name}, line {line}: {finding}")]
     Malformed { name: String, line: usize, finding: Finding },
     #[error("the write meter cannot start with this config:{0}")]

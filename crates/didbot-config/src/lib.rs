@@ -6,7 +6,10 @@
 
 mod allowance;
 mod config;
+mod counter;
 mod error;
+mod hint;
+mod maxima;
 mod plan;
 mod read;
 #[expect(missing_docs, reason = "the fields are the keys of the config reference")]
@@ -17,6 +20,7 @@ mod spec;
 #[expect(missing_docs, reason = "the fields are the keys of the config reference")]
 mod store;
 mod time;
+mod warnings;
 mod writes;
 
 pub use config::Config;
@@ -29,8 +33,9 @@ pub mod internal {
     pub use didbot_budget::internal::{Finding, Findings};
 
     pub use crate::allowance::Allowance;
+    pub use crate::counter::Counter;
     pub use crate::plan::CapacityPlan;
     pub use crate::sections::{Headers, Mode, ProxySection, Sections};
-    pub use crate::settings::{MAX_ACCOUNT_BYTES, Settings};
+    pub use crate::settings::{MAX_ACCOUNT_BYTES, Owner, Settings};
     pub use crate::store::{OnFailure, StoreAddress, StoreSection, StoreUrl};
 }

@@ -1,14 +1,13 @@
 //! The capacity plan: what one account can do to the host's log under a budget.
 
+use didbot_budget::internal::{Figures, HOUR, Route, Unit};
 use serde::Serialize;
 
 use crate::{
     allowance::Allowance,
+    counter::Counter,
     settings::{Settings, largest_body},
 };
-
-/// What an op adds to the host's log, whatever the size of its record.
-const LOG_BYTES_PER_OP: u64 = 1_024;
 
 /// What one account that writes flat out can do. These are estimates for people, hence the floats.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -18,7 +17,7 @@ pub struct CapacityPlan {
     pub max_ops_in_an_hour: u64,
     /// The bound on request bytes in any hour.
     pub max_bytes_in_an_hour: u64,
-    /// The log that `max_ops_in_an_hour` makes.
+    /// The log that those ops make, with their records' bytes if the log holds them.
     pub max_log_bytes_in_an_hour: u64,
     /// That log, as a percentage of the log's budget.
     pub percent_of_log_budget: f64,
@@ -36,25 +35,81 @@ pub struct CapacityPlan {
     pub seconds_per_largest_request: f64,
 }
 
+/// What an account can spend of one unit, under all the limits that count it.
+#[derive(Clone, Copy, Default)]
+struct Supply {
+    in_an_hour: u64,
+    /// The burst and the hourly rate of the limit that is slowest in the long run.
+    burst: f64,
+    per_hour: f64,
+}
+
 impl Settings {
     /// The plan for an account with this allowance.
-    pub fn plan(&self, Allowance { ops, bytes, .. }: &Allowance) -> CapacityPlan {
+    pub fn plan(&self, allowance: &Allowance) -> CapacityPlan {
+        let routes = Vec::from_iter(self.rules.named_routes());
+        let ops = self.supply(allowance, Unit::Ops, &routes);
+        let bytes = self.supply(allowance, Unit::Bytes, &routes);
+        let records = match self.logs_records {
+            true => self.supply(allowance, Unit::Bytes, &self.routes_with_records()),
+            false => Supply::default(),
+        };
+
+        let per_op = self.log_bytes_per_op;
+        let max_log = ops.in_an_hour.saturating_mul(per_op).saturating_add(records.in_an_hour);
+        let burst_log = ops.burst * per_op as f64 + records.burst;
+        let sustained_log = ops.per_hour * per_op as f64 + records.per_hour;
+        let checkpoint = self.checkpoint_log_bytes as f64;
         let largest = largest_body(&self.rules);
-        let max_log = (ops.burst + ops.refill) * LOG_BYTES_PER_OP;
-        let sustained_log = ops.refill * LOG_BYTES_PER_OP;
-        let after_burst = self.checkpoint_log_bytes.saturating_sub(ops.burst * LOG_BYTES_PER_OP);
         CapacityPlan {
-            max_ops_in_an_hour: ops.burst + ops.refill,
-            max_bytes_in_an_hour: bytes.burst.saturating_add(bytes.refill),
+            max_ops_in_an_hour: ops.in_an_hour,
+            max_bytes_in_an_hour: bytes.in_an_hour,
             max_log_bytes_in_an_hour: max_log,
             percent_of_log_budget: 100.0 * max_log as f64 / self.log_budget_bytes as f64,
-            sustained_log_bytes_per_hour: sustained_log,
-            days_to_checkpoint: after_burst as f64 / sustained_log as f64 / 24.0,
-            days_to_checkpoint_at_bound: self.checkpoint_log_bytes as f64 / max_log as f64 / 24.0,
-            minutes_to_refill_ops: 60.0 * ops.burst as f64 / ops.refill as f64,
+            sustained_log_bytes_per_hour: sustained_log.ceil() as u64,
+            days_to_checkpoint: (checkpoint - burst_log).max(0.0) / sustained_log / 24.0,
+            days_to_checkpoint_at_bound: checkpoint / max_log as f64 / 24.0,
+            minutes_to_refill_ops: 60.0 * allowance.ops.burst as f64 / allowance.ops.refill as f64,
             largest_request_bytes: largest,
-            seconds_per_largest_request: 3_600.0 * largest as f64 / bytes.refill as f64,
+            seconds_per_largest_request: 3_600.0 * largest as f64 / bytes.per_hour,
         }
+    }
+
+    /// The routes whose bodies go into a log that holds records. For a host that has no AT Protocol
+    /// methods, that may be any route.
+    fn routes_with_records(&self) -> Vec<&Route> {
+        let has_records = |route: &&Route| match route.record_method() {
+            Some(method) => method != "deleteRecord",
+            None => !self.rules.spec().builtin_routes,
+        };
+        self.rules.named_routes().iter().filter(has_records).collect()
+    }
+
+    /// Only a limit that counts all of `unit` on every one of `routes` bounds their sum.
+    fn supply(&self, allowance: &Allowance, unit: Unit, routes: &[&Route]) -> Supply {
+        let is_free = |route: &Route| match unit {
+            Unit::Bytes => route.max_bytes.is_none(),
+            _ => route.ops == 0,
+        };
+        let bounds_all = |counter: &Counter| {
+            counter.limit.unit == unit
+                && counter.is_unconditional()
+                && routes.iter().all(|route| counter.weight(route).is_some() || is_free(route))
+        };
+        let supply = |figures: Figures| {
+            let (amount, period) = figures.sustained();
+            Supply {
+                in_an_hour: figures.most_in(HOUR),
+                burst: figures.capacity() as f64,
+                per_hour: amount as f64 * (HOUR as f64 / period as f64),
+            }
+        };
+        let tighter = |one: Supply, other: Supply| Supply {
+            in_an_hour: one.in_an_hour.min(other.in_an_hour),
+            ..if other.per_hour < one.per_hour { other } else { one }
+        };
+        let counters = self.counters().into_iter().filter(bounds_all);
+        counters.map(|it| supply(it.figures(allowance))).reduce(tighter).unwrap_or_default()
     }
 }
 
@@ -85,6 +140,29 @@ mod tests {
         ];
         let rounded = figures.map(|figure| format!("{figure:.1}"));
         assert_eq!(rounded, ["4.5", "0.2", "12.1", "9.5", "16.7", "112.5"]);
+    }
+
+    #[test]
+    fn a_log_that_holds_records_grows_by_the_tightest_bound_on_their_bytes() {
+        let log = |toml: &str| {
+            let capacity = "capacity = { log_bytes_per_op = 4096, logs_records = true }";
+            plan(&format!("{capacity}\n{toml}")).max_log_bytes_in_an_hour - 4_600 * 4_096
+        };
+        let bucket = "[buckets.records]\nunit = 'bytes'\nper_hour = '8 MiB'\nburst = '2 MiB'\n";
+        assert_eq!(log(""), 72 << 20);
+        assert_eq!(log(bucket), 10 << 20);
+        let routes = "routes = ['createRecord', 'putRecord', 'applyWrites']";
+        assert_eq!(log(&format!("{bucket}{routes}")), 10 << 20);
+        for hole in ["routes = ['createRecord', 'putRecord']", "scope = 'app'"] {
+            assert_eq!(log(&format!("{bucket}{hole}")), 72 << 20, "{hole}");
+        }
+    }
+
+    #[test]
+    fn a_daily_quota_slows_the_way_to_the_checkpoint() {
+        let plan = plan("windows.daily = { unit = 'ops', limit = 10_240, period = '1d' }");
+        assert_eq!(plan.max_ops_in_an_hour, 4_600);
+        assert_eq!(format!("{:.1}", plan.days_to_checkpoint), "101.4");
     }
 
     #[test]

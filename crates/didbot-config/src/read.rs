@@ -3,10 +3,16 @@
 use std::{fs::File, io, io::Read, path::Path, str::FromStr};
 
 use didbot_budget::internal::Finding;
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
 
 use crate::{
     config::Config,
     error::{Cause, ConfigError},
+    hint::hint,
+    sections::SECTION_NAMES,
     store::redact,
 };
 
@@ -20,11 +26,17 @@ impl Config {
     /// # Ok::<(), didbot_config::ConfigError>(())
     /// ```
     pub fn load(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
-        let path = path.as_ref();
+        Self::load_section(path.as_ref(), None)
+    }
+
+    /// Reads the part of a host's own file that is under the dotted key `section`. With `"."`, it
+    /// reads our sections from the top of the file and ignores the rest.
+    #[doc(hidden)]
+    pub fn load_section(path: &Path, section: Option<&str>) -> Result<Self, ConfigError> {
         let text = File::open(path)
             .and_then(|file| io::read_to_string(file.take(MAX_CONFIG_BYTES + 1)))
             .map_err(|error| Cause::Unreadable { path: path.into(), error }.into_error())?;
-        parse(&text, path.display().to_string())
+        parse(&text, path.display().to_string(), section)
     }
 }
 
@@ -32,11 +44,11 @@ impl FromStr for Config {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
-        parse(text, "the config".into())
+        parse(text, "the config".into(), None)
     }
 }
 
-fn parse(text: &str, name: String) -> Result<Config, ConfigError> {
+fn parse(text: &str, name: String, section: Option<&str>) -> Result<Config, ConfigError> {
     if text.len() as u64 > MAX_CONFIG_BYTES {
         return Err(Cause::TooLarge { name }.into_error());
     }
@@ -45,15 +57,35 @@ fn parse(text: &str, name: String) -> Result<Config, ConfigError> {
         let at = text.floor_char_boundary(error.span().map_or(0, |span| span.start));
         let line = text[..at].matches('\n').count();
         let written = redact(text.lines().nth(line).unwrap_or_default());
+        let hint = hint(&written, key.as_deref(), error.message());
         let key = key.unwrap_or_else(|| written.split(['=', '\r']).take(1).collect());
         let mut finding = Finding { key: redact(key.trim()), message: redact(error.message()) };
+        finding.message.extend(hint.map(|hint| format!("; {hint}")));
         if let Some(unseen) = written.chars().find(|c| !c.is_ascii() && c.escape_debug().len() > 1)
         {
             finding.message += &format!(" (the line holds the invisible character {unseen:?})");
         }
         Cause::Malformed { name: name.clone(), line: line + 1, finding }.into_error()
     };
-    let document = toml::Deserializer::parse(text).map_err(|error| malformed(&error, None))?;
-    serde_path_to_error::deserialize(document)
+    let mut table = DeTable::parse(text).map_err(|error| malformed(&error, None))?;
+    if let Some(section) = section {
+        let missing = || Cause::NoSection { name: name.clone(), section: section.into() };
+        table = select(table, section).ok_or_else(|| missing().into_error())?;
+    }
+    serde_path_to_error::deserialize(toml::Deserializer::from(table))
         .map_err(|error| malformed(error.inner(), Some(error.path().to_string())))
+}
+
+fn select<'a>(mut file: Spanned<DeTable<'a>>, section: &str) -> Option<Spanned<DeTable<'a>>> {
+    if section == "." {
+        let ours = SECTION_NAMES.iter().filter_map(|name| file.get_mut().remove_entry(*name));
+        let ours = DeTable::from_iter(ours);
+        return (!ours.is_empty()).then(|| Spanned::new(file.span(), ours));
+    }
+    section.split('.').try_fold(file, |table, key| {
+        let value = table.into_inner().remove(key)?;
+        let span = value.span();
+        let DeValue::Table(table) = value.into_inner() else { return None };
+        Some(Spanned::new(span, table))
+    })
 }

@@ -12,6 +12,12 @@ use crate::{
     writes::WritesSection,
 };
 
+/// The fields of [`Sections`].
+pub(crate) const SECTION_NAMES: [&str; 12] = [
+    "accounts", "buckets", "calls", "capacity", "limits", "meter", "plans", "proxy", "routes",
+    "store", "windows", "writes",
+];
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Sections {
@@ -227,4 +233,17 @@ pub struct ProxySection {
     pub bypass_key_env: Option<String>,
     pub state_dir: Option<PathBuf>,
     pub keep: Option<Time>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_section_is_listed_by_name() {
+        let sections = serde_json::to_value(Sections::default()).unwrap();
+        let mut names = Vec::from_iter(sections.as_object().unwrap().keys());
+        names.sort();
+        assert_eq!(names, SECTION_NAMES);
+    }
 }

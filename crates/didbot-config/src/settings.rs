@@ -9,8 +9,10 @@ use crate::{
     allowance::{Allowance, Overrides},
     config::Config,
     error::ConfigError,
+    maxima,
     sections::{PlanSection, Sections},
     spec::spec,
+    warnings,
     writes::WritesCheck,
 };
 
@@ -48,6 +50,17 @@ pub struct Settings {
     pub warnings: Findings,
 }
 
+/// The defaults, a plan, or an account that is not exempt.
+#[derive(Debug)]
+pub struct Owner<'a> {
+    /// Its section, such as `plans.new`, or `None` for the defaults.
+    pub key: Option<String>,
+    /// Its figures.
+    pub allowance: &'a Allowance,
+    /// The figures that it has where it sets none.
+    pub inherited: Option<&'a Allowance>,
+}
+
 impl Settings {
     /// Runs the startup checks, and reports all that they find at once.
     pub fn new(config: &Config) -> Result<Self, ConfigError> {
@@ -80,8 +93,8 @@ impl Settings {
         settings.add_plans(file, &mut findings);
         settings.add_accounts(file, &mut findings);
         settings.check_capacity(&mut findings);
-        settings.warn_of_idle_routes();
-        settings.warn_of_idle_scopes();
+        maxima::check(&settings, file.store.is_some(), &mut findings);
+        warnings::warn(file, &settings.rules, &mut settings.warnings);
         if let Some(store) = &file.store {
             store.check(&settings, &mut findings);
         }
@@ -104,6 +117,22 @@ impl Settings {
                 .cloned()
                 .unwrap_or(Some(planned.clone())),
         }
+    }
+
+    /// The defaults, then each plan, then each account that is not exempt.
+    pub fn owners(&self) -> impl Iterator<Item = Owner<'_>> {
+        let defaults = Owner { key: None, allowance: &self.writes, inherited: None };
+        let plans = self.plans.iter().map(|(name, allowance)| {
+            let key = Some(format!("plans.{}", name.escape_debug()));
+            Owner { key, allowance, inherited: Some(&self.writes) }
+        });
+        let accounts = self.accounts.iter().filter_map(|(account, allowance)| {
+            let allowance = allowance.as_ref()?;
+            let plan = allowance.plan.as_deref().and_then(|plan| self.plans.get(plan));
+            let key = Some(format!("accounts.{account:?}"));
+            Some(Owner { key, allowance, inherited: plan.or(Some(&self.writes)) })
+        });
+        [defaults].into_iter().chain(plans).chain(accounts)
     }
 
     fn add_plans(&mut self, file: &Sections, findings: &mut Findings) {
@@ -160,38 +189,8 @@ impl Settings {
             let message = format_args!("{checkpoint} is not from 1 to log_budget_bytes, {budget}");
             findings.add("capacity.checkpoint_log_bytes", message);
         }
-    }
-
-    /// A route that no request matches meters nothing, and nothing else would say so.
-    fn warn_of_idle_routes(&mut self) {
-        const USUAL: [&str; 7] = ["POST", "PUT", "PATCH", "DELETE", "GET", "HEAD", "OPTIONS"];
-        for (name, route) in &self.rules.spec().routes {
-            let Some(method) = route.method.as_deref() else { continue };
-            let fault = match route.path {
-                None => "matches no request, as the route has no path",
-                Some(_) if !USUAL.contains(&method) => "is not a usual HTTP method",
-                Some(_) => continue,
-            };
-            let key = format_args!("routes.{name}.method");
-            self.warnings.add(key, format_args!("{method:?} {fault}"));
-        }
-    }
-
-    /// A call that lacks a window's scope does not spend it, so a misspelt scope turns it off.
-    fn warn_of_idle_scopes(&mut self) {
-        let spec = self.rules.spec();
-        for (name, window) in &spec.windows {
-            let Some(scope) = &window.counts.scope else { continue };
-            let may_have_it = |route: &String| {
-                spec.routes.get(route).is_some_and(|route| route.path.is_none())
-                    || self.rules.route(route).scopes.iter().any(|it| it.name == *scope)
-            };
-            if !window.counts.routes.is_empty() && !window.counts.routes.iter().any(may_have_it) {
-                let message = format_args!(
-                    "none of its routes has {{{scope}}} in its path, so no request spends it"
-                );
-                self.warnings.add(format_args!("windows.{name}.scope"), message);
-            }
+        if self.log_bytes_per_op == 0 {
+            findings.add("capacity.log_bytes_per_op", "the least value that passes is 1, not 0");
         }
     }
 }

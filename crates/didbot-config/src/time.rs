@@ -8,9 +8,26 @@ use serde::{Deserialize, Serialize};
 const MAX_BYTES: usize = 64;
 const MAX_DIGITS: usize = 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A span of time, and whether it was written with the unit `M`.
+#[derive(Clone, Copy, Debug, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Time(pub Duration);
+pub struct Time(pub Duration, bool);
+
+impl Time {
+    pub(crate) const fn new(time: Duration) -> Self {
+        Self(time, false)
+    }
+
+    pub(crate) fn has_capital_m(self) -> bool {
+        self.1
+    }
+}
+
+impl PartialEq for Time {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
 
 impl TryFrom<String> for Time {
     type Error = String;
@@ -24,12 +41,13 @@ impl TryFrom<String> for Time {
             ));
         }
         let time = humantime::parse_duration(&text);
-        time.map(Self).map_err(|error| format!("{text:?} is no time such as \"5m\": {error}"))
+        time.map(|time| Self(time, text.contains('M')))
+            .map_err(|error| format!("{text:?} is no time such as \"5m\": {error}"))
     }
 }
 
 impl From<Time> for String {
-    fn from(Time(time): Time) -> Self {
+    fn from(Time(time, _): Time) -> Self {
         humantime::format_duration(time).to_string()
     }
 }

@@ -86,6 +86,36 @@ fn a_malformed_file_is_named_with_its_line_and_key() {
 }
 
 #[test]
+fn a_usual_slip_is_told_what_to_type() {
+    for (toml, fix) in [
+        ("writes.ops_per_hour = 3,600", "write the number as 3_600"),
+        ("writes.ops_per_hour = 3.600 # hourly", "write the number as 3_600"),
+        ("writes.ops_per_hour = 1 003 600", "write the number as 1_003_600"),
+        ("writes = { ops_burst = 5, ops_per_hour = 3,600, bytes_burst = 9 }", "as 3_600"),
+        ("writes.ops_per_hour = '3600'", "without quotes"),
+        ("writes.bytes_burst = “8 MiB”", "straight quotes"),
+        ("writes.bytes_burst = \"8 MiB”", "straight quotes"),
+        ("[accounts.‘did:plc:abc’]", "straight quotes"),
+        ("writes.bytes_burst = 8 MiB", "put text in quotes"),
+        ("[accounts.did:plc:abc]", "[accounts.\"did:plc:abc\"]"),
+        ("[accounts.bot.example.com]", "has dots in quotes"),
+        ("ops_burst: 5", "key = value"),
+        ("; a comment", "with #"),
+        ("proxy.listen = 'localhost:3001'", "\"127.0.0.1:3001\""),
+        ("proxy.admin_listen = 3002", "\"127.0.0.1:3001\""),
+        ("limits.body_timeout = 300", "with its unit"),
+        ("accounts.a.exempt = 'yes'", "true or false"),
+        ("buckets.b.routes = 'putRecord'", "write a list"),
+    ] {
+        let error = load(toml).unwrap_err();
+        assert!(error.contains(fix), "{toml}: {error}");
+    }
+    for toml in ["proxy.listen = '127.100.100.100'", "proxy.listen = 127.100.100.100:80"] {
+        assert!(!load(toml).unwrap_err().contains("the number"), "{toml}");
+    }
+}
+
+#[test]
 fn an_error_names_a_character_that_cannot_be_seen_and_prints_none() {
     for (toml, cause) in [
         ("writes.ops_burst\u{a0}= 200", r"invisible character '\u{a0}'"),

@@ -9,6 +9,7 @@ mod identity;
 mod init;
 mod log;
 mod output;
+mod pds_warnings;
 mod proxy;
 mod serve;
 mod setup;
@@ -30,6 +31,10 @@ enum Command {
     Check {
         /// The config file [default: the library's defaults]
         file: Option<PathBuf>,
+        /// Check the part of an app's own file that is under this key, such as `didbot`; with `.`,
+        /// the meter's sections at the top of the file
+        #[arg(long, value_name = "KEY", requires = "file")]
+        section: Option<String>,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -64,7 +69,9 @@ fn main() -> ExitCode {
 #[tokio::main(flavor = "current_thread")]
 async fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Check { file, json } => return check::run(file.as_deref(), json),
+        Command::Check { file, section, json } => {
+            return check::run(file.as_deref(), section.as_deref(), json);
+        }
         Command::Init => print(init::STOCK_PDS)?,
         Command::Serve { config, listen, upstream } => {
             return serve::run(config.as_deref(), setup::Flags { listen, upstream }).await;

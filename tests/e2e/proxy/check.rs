@@ -135,3 +135,216 @@ fn a_secret_in_the_wrong_place_is_not_printed() {
         }
     }
 }
+
+fn report(config: &str) -> Value {
+    let (code, output) = run(&["check", "didbot.toml", "--json"], config);
+    assert_eq!(code, 0, "{output}");
+    output.parse().unwrap()
+}
+
+/// Each warning as `key: message`, a line each.
+fn warnings(config: &str) -> String {
+    let line = |it: &Value| {
+        format!("{}: {}\n", it["key"].as_str().unwrap(), it["message"].as_str().unwrap())
+    };
+    report(config)["warnings"].as_array().unwrap().iter().map(line).collect()
+}
+
+/// Asserts that `new` has all that `old` has.
+fn assert_keeps(old: &Value, new: &Value, place: &str) {
+    match old.as_object() {
+        Some(keys) if !keys.is_empty() => {
+            keys.iter()
+                .for_each(|(key, old)| assert_keeps(old, &new[key], &format!("{place}.{key}")));
+        }
+        _ => assert_eq!(old, new, "{place}"),
+    }
+}
+
+/// Beside each file is what `check --json` of version 0.1 printed for it, less the warnings.
+#[test]
+fn a_config_of_the_first_release_gives_the_same_settings_and_plan() {
+    for name in ["didbot", "pds", "chat", "chat-people", "every-key"] {
+        let read = |kind| fs::read_to_string(format!("fixtures/config-0.1/{name}.{kind}")).unwrap();
+        assert_keeps(&read("json").parse().unwrap(), &report(&read("toml")), name);
+    }
+}
+
+#[test]
+fn check_reads_our_sections_inside_an_apps_own_file() {
+    let check = |section, file: &str| run(&["check", "didbot.toml", "--section", section], file);
+    let nested = "port = 80\n[writes]\nours = true\n[services.meter.writes]\nops_burst = 777\n";
+    let flat = "port = 80\n[database]\nurl = 'x'\n[writes]\nops_burst = 777\n";
+    for (section, file) in [("services.meter", nested), (".", flat)] {
+        let (code, output) = check(section, file);
+        assert!(code == 0 && output.contains("in bursts of 777"), "{output}");
+        let (code, output) = check(section, &file.replace("burst", "brust"));
+        assert!(code == 1 && output.contains("line 5: writes.ops_brust"), "{output}");
+    }
+    for (section, file) in [("didbot", nested), ("port", nested), (".", "port = 80")] {
+        let (code, output) = check(section, file);
+        assert!(code == 1 && output.contains(&format!("under {section:?}")), "{output}");
+    }
+}
+
+const NAMED: &str = r#"
+    routes.bulk = { path = "/bulk", batch = "/items", max_batch_writes = 500 }
+    buckets.follows = { collections = ["app.bsky.graph.follow"], per_day = 400, burst = 50 }
+    buckets.all = { shared = true, unit = "calls", weights.bulk = 3, per_hour = 750, burst = 1_500 }
+    windows.daily = { unit = "bytes", limit = "1 GiB", period = "1d" }
+    plans.new = { ops_burst = 300, windows.daily.limit = "1 MiB" }
+    accounts."did:plc:abc".plan = "new"
+"#;
+
+#[test]
+fn check_shows_named_limits_and_plans() {
+    assert_says(
+        &run(&["check", "didbot.toml"], NAMED).1,
+        &[
+            "POST /bulk: 1 op for each of up to 500 elements of \"/items\", and up to 2 MiB",
+            "400 ops a day, in bursts of 50 ops for each account, spent by every route in app.bsky",
+            "1,500 for all accounts together, spent by every route; bulk counts 3",
+            "1 GiB in 1day for each account",
+            "did:plc:abc  plan new; ops 3,600 an hour, in bursts of 300;",
+            "; daily 1 MiB in 1day",
+            "applyWrites of over 50 ops in app.bsky.graph.follow",
+        ],
+    );
+    let settings = report(NAMED)["settings"].take();
+    assert_eq!(settings["plans"]["new"]["windows"]["daily"]["limit"], 1 << 20);
+    assert_eq!(settings["accounts"]["did:plc:abc"]["plan"], "new");
+    assert_eq!(settings["buckets"]["all"]["weights"], json!({"bulk": 3}));
+}
+
+#[test]
+fn check_says_which_calls_are_too_large_ever_to_pass() {
+    let found = report(NAMED)["tooLarge"].take();
+    let found =
+        found.as_array().unwrap().iter().map(|it| json!([it["key"], it["most"], it["routes"]]));
+    let every = ["createRecord", "putRecord", "deleteRecord", "uploadBlob", "applyWrites", "bulk"];
+    let expected = json!([
+        ["buckets.follows.burst", 50, ["applyWrites"]],
+        ["plans.new.ops_burst", 300, ["bulk"]],
+        ["plans.new.windows.daily.limit", 1 << 20, every],
+    ]);
+    assert_eq!(Value::from_iter(found), expected);
+    assert_eq!((warnings(NAMED), report("")["tooLarge"].take()), (String::new(), json!([])));
+
+    let closed = warnings(&NAMED.replace("1_500", "2"));
+    assert_says(&closed, &["buckets.all.burst: 2 is below the smallest call of bulk,"]);
+}
+
+#[test]
+fn check_warns_of_a_limit_that_can_never_bind_and_of_none_that_can() {
+    let free = "routes.free = { path = '/free', ops = 0 }\n";
+    let daily = |limit| format!("windows.w = {{ unit = 'ops', period = '1d', limit = {limit} }}\n");
+    let bucket = |name, keys| format!("buckets.{name} = {{ per_hour = 3_600, {keys} }}\n");
+    for (config, why) in [
+        (daily(87_400), "windows.w: it can never bind, as [writes] always refuses first"),
+        (bucket("b", "burst = 1_000, scope = 'key'"), "buckets.b: it can never bind, as [writes]"),
+        (
+            bucket("a", "burst = 500") + &bucket("b", "burst = 500"),
+            "buckets.b: it can never bind, as buckets.a",
+        ),
+        (daily(500) + &bucket("b", "burst = 500"), "buckets.b: it can never bind, as windows.w"),
+        (bucket("b", "burst = 500, routes = ['free']") + free, "none of its routes has ops"),
+        (
+            bucket("b", "burst = 500, routes = ['uploadBlob'], collections = ['a.b.c']"),
+            "has records",
+        ),
+    ] {
+        let found = warnings(&config);
+        assert!(found.contains(why) && found.lines().count() == 1, "{config}{found}");
+    }
+    for config in [
+        daily(87_399),
+        daily(87_400) + "plans.pro.ops_burst = 1_001",
+        bucket("b", "burst = 999"),
+        bucket("b", "burst = 1_000, shared = true"),
+        bucket("b", "burst = 1_000, unit = 'calls'") + free,
+        bucket("b", "burst = 1_000, unit = 'calls', routes = ['putRecord'], weights.putRecord = 2"),
+        bucket("a", "burst = 500, scope = 'key'") + &bucket("b", "burst = 600"),
+    ] {
+        assert_eq!(warnings(&config), "", "{config}");
+    }
+}
+
+#[test]
+fn check_says_how_a_config_stands_to_the_relay() {
+    let output = run(&["check"], "").1;
+    assert_says(
+        &output,
+        &["4,600 an hour and 87,400 a day: past both", "all accounts     no bound"],
+    );
+
+    let config = r#"
+        routes.activate = { path = "/xrpc/com.atproto.server.activateAccount", ops = 3 }
+        buckets.relay = { shared = true, unit = "calls", per_hour = 750, burst = 1_500, weights.activate = 3 }
+    "#;
+    for (old, new, standing) in [
+        ("", "", "at most 2,250 an hour and 19,500 a day: within both limits"),
+        ("750", "900", "at most 2,400 an hour and 23,100 a day: past the daily limit"),
+        ("1_500", "2_000", "at most 2,750 an hour and 20,000 a day: past the hourly limit"),
+        (
+            "activate = 3",
+            "activate = 1",
+            "at most 6,750 an hour and 58,500 a day: past both limits",
+        ),
+        (
+            "weights",
+            "routes = ['activate', 'putRecord'], weights",
+            "no bound; set one with a shared bucket that counts createRecord, deleteRecord, applyWrites\n",
+        ),
+    ] {
+        let output = run(&["check", "didbot.toml"], &config.replacen(old, new, 1)).1;
+        assert_says(
+            &output,
+            &[&format!("all accounts     {standing}"), "deactivateAccount, updateHandle"],
+        );
+    }
+    assert_eq!(
+        report(config)["relay"]["allAccounts"],
+        json!({"inAnHour": 2_250, "inADay": 19_500})
+    );
+    assert_eq!(report("meter.builtin_routes = false")["relay"], Value::Null);
+}
+
+#[test]
+fn check_and_serve_warn_of_what_would_fail_in_silence() {
+    let config = r#"
+        accounts."bot.example.com".ops_burst = 500
+        accounts."at://did:plc:abc".ops_burst = 500
+        limits.body_timeout = "5M"
+        routes.signUp.path = "/xrpc/com.atproto.server.createAccount"
+        routes.like.path = "/xrpc/app.bsky.feed.like"
+    "#;
+    let fixes = [
+        "accounts.\"bot.example.com\": the proxy knows accounts by DID",
+        "accounts.\"at://did:plc:abc\": the proxy knows accounts by DID",
+        "limits.body_timeout: a capital M means months; write m for minutes",
+        "routes.signUp.path: \"com.atproto.server.createAccount\" is called without",
+        "collections = [\"app.bsky.feed.like\"]",
+    ];
+    assert_says(&warnings(config), &fixes);
+
+    // These are sound in a host that has the meter built in.
+    let only_for_the_proxy = r#"
+        accounts.alice.ops_burst = 500
+        routes.unreached = {}
+        routes.bare.path = "/app.bsky.actor.putPreferences"
+        buckets.b = { per_hour = 9, burst = 200, scope = "key" }
+    "#;
+    let more_fixes = [
+        "accounts.\"alice\": ",
+        "routes.unreached.path: unset",
+        "write \"/xrpc/app.bsky.actor.putPreferences\"",
+        "buckets.b.scope: the proxy gives none",
+    ];
+    assert_eq!(warnings(only_for_the_proxy), "");
+    assert_says(&warnings(&format!("{only_for_the_proxy}proxy.keep = '1d'")), &more_fixes);
+
+    let pds = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let upstream = format!("http://{}", pds.local_addr().unwrap());
+    let log = Program::serve(&format!("{config}{only_for_the_proxy}"), &upstream).log();
+    assert_says(&log, &[&fixes[..], &more_fixes].concat());
+}

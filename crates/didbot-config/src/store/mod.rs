@@ -4,15 +4,19 @@ mod url;
 
 use std::{env, time::Duration};
 
-use didbot_budget::internal::{Findings, HOUR, Micros, Rate};
+use didbot_budget::internal::{Findings, HOUR, Rate};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::url::redact;
 pub use self::url::{StoreAddress, StoreUrl};
-use crate::{allowance::Allowance, settings::Settings, time::Time};
+use crate::{
+    allowance::Allowance,
+    maxima::{CENTURY, for_each_allowance},
+    settings::Settings,
+    time::Time,
+};
 
-// The store counts in doubles. Within these two, every sum that it makes is below 2^53.
-const CENTURY: Micros = 876_600 * HOUR;
+// The store counts in doubles. Within this and `CENTURY`, every sum that it makes is below 2^53.
 const MAX_PER_HOUR: u64 = 1 << 52;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,7 +35,7 @@ impl Default for StoreSection {
             url: None,
             url_env: None,
             prefix: "didbot".into(),
-            timeout: Time(Duration::from_millis(100)),
+            timeout: Time::new(Duration::from_millis(100)),
             on_failure: OnFailure::Local,
         }
     }
@@ -77,16 +81,7 @@ impl StoreSection {
                 format_args!("no answer comes in {:?}; give it at least 1ms", self.timeout.0);
             findings.add("store.timeout", message);
         }
-        check_exact("writes", &settings.writes, None, findings);
-        for (account, own) in &settings.accounts {
-            let (name, own) =
-                (format!("accounts.{account:?}"), own.as_ref().unwrap_or(&settings.writes));
-            check_exact(&name, own, Some(&settings.writes), findings);
-        }
-        for window in settings.rules.windows().iter().filter(|window| window.period > CENTURY) {
-            let message = "the store keeps no period longer than 100 years";
-            findings.add(format_args!("windows.{}.period", window.name), message);
-        }
+        for_each_allowance(settings, findings, check_exact);
     }
 }
 
@@ -96,11 +91,12 @@ fn is_word(text: &str, also: &str) -> bool {
 
 /// Finds the buckets that the store cannot keep exact, less those reported for `inherited`.
 fn check_exact(
-    name: &str,
+    owner: Option<&str>,
     own: &Allowance,
     inherited: Option<&Allowance>,
     findings: &mut Findings,
 ) {
+    let name = owner.unwrap_or("writes");
     let buckets = [
         ("ops", own.ops, inherited.map(|it| it.ops)),
         ("bytes", own.bytes, inherited.map(|it| it.bytes)),

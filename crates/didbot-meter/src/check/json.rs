@@ -1,5 +1,6 @@
 //! The report for programs. `settings` has the file's keys, with every default filled in.
 
+use didbot_budget::internal::{Counts, DAY, Figures, Rules, Unit};
 use didbot_config::{
     ConfigError,
     internal::{Allowance, Settings},
@@ -7,6 +8,7 @@ use didbot_config::{
 use humantime::format_duration;
 use serde_json::{Map, Value, json};
 
+use super::{limits::too_large, relay::Relay};
 use crate::setup::{SecretSource, Setup};
 
 pub(super) fn report(checked: &Result<Setup, ConfigError>) -> Value {
@@ -17,6 +19,8 @@ pub(super) fn report(checked: &Result<Setup, ConfigError>) -> Value {
             "warnings": settings.warnings.0,
             "settings": effective(setup),
             "plan": settings.plan(&settings.writes),
+            "tooLarge": too_large(settings),
+            "relay": Relay::new(settings),
         }),
         Err(error) => {
             let errors = match error.findings() {
@@ -33,8 +37,16 @@ fn effective(setup: &Setup) -> Value {
     let (settings, file, spec) = (&setup.settings, setup.config.sections(), rules.spec());
 
     let accounts = accounts.iter().map(|(account, allowance)| {
-        (account.clone(), allowance.as_ref().map_or(json!({ "exempt": true }), buckets))
+        let Some(allowance) = allowance else {
+            return (account.clone(), json!({ "exempt": true }));
+        };
+        let mut keys = own_keys(allowance, rules);
+        if let Some(plan) = &allowance.plan {
+            keys["plan"] = json!(**plan);
+        }
+        (account.clone(), keys)
     });
+    let plans = settings.plans.iter().map(|(name, plan)| (name.clone(), own_keys(plan, rules)));
     let routes = spec.routes.iter().map(|(name, route)| {
         let route = json!({
             "method": route.method,
@@ -42,18 +54,18 @@ fn effective(setup: &Setup) -> Value {
             "ops": route.ops,
             "max_bytes": route.max_bytes,
             "count_bytes": route.count_bytes,
+            "batch": route.batch,
+            "max_batch_writes": route.max_batch_writes,
         });
         (name.clone(), route)
     });
-    let windows = spec.windows.iter().map(|(name, window)| {
-        let window = json!({
-            "limit": window.limit,
-            "period": format!("{}ms", window.period_ms),
-            "scope": window.counts.scope,
-            "routes": window.counts.routes,
-        });
-        (name.clone(), window)
+    let named_buckets = spec.buckets.iter().map(|(name, bucket)| {
+        let mut keys = limit(Figures::Bucket(bucket.rate()), bucket.unit(), &bucket.counts);
+        keys["shared"] = json!(bucket.shared);
+        (name.clone(), keys)
     });
+    let windows = (spec.windows.iter())
+        .map(|(name, it)| (name.clone(), limit(it.figures(), it.unit(), &it.counts)));
     let store = file.store.as_ref().map(|store| {
         let mut store_json = json!(store);
         store_json["url"] = json!(store.url.as_ref().map(ToString::to_string));
@@ -67,17 +79,21 @@ fn effective(setup: &Setup) -> Value {
     json!({
         "meter": file.meter,
         "writes": buckets(writes),
+        "plans": Map::from_iter(plans),
         "accounts": Map::from_iter(accounts),
         "limits": {
             "max_batch_writes": spec.limits.max_batch_writes,
             "max_body_bytes": spec.limits.max_body_bytes,
             "max_blob_bytes": spec.limits.max_blob_bytes,
+            "max_buffered_bytes": settings.max_buffered_bytes,
             "body_timeout": format_duration(settings.body_timeout).to_string(),
             "max_scopes": settings.max_scopes,
         },
         "capacity": {
             "log_budget_bytes": settings.log_budget_bytes,
             "checkpoint_log_bytes": settings.checkpoint_log_bytes,
+            "log_bytes_per_op": settings.log_bytes_per_op,
+            "logs_records": settings.logs_records,
         },
         "calls": {
             "per_second": spec.calls.per_second,
@@ -86,6 +102,7 @@ fn effective(setup: &Setup) -> Value {
             "scope": spec.calls.scope,
         },
         "routes": Map::from_iter(routes),
+        "buckets": Map::from_iter(named_buckets),
         "windows": Map::from_iter(windows),
         "store": store,
         "proxy": {
@@ -95,6 +112,9 @@ fn effective(setup: &Setup) -> Value {
             "admin_listen": setup.admin_listen,
             "jwt_secret_env": secret_env,
             "jwt_secret_file": secret_file,
+            "bypass_key_env": file.proxy.bypass_key_env,
+            "state_dir": file.proxy.state_dir,
+            "keep": file.proxy.keep,
         },
     })
 }
@@ -106,4 +126,38 @@ fn buckets(Allowance { ops, bytes, .. }: &Allowance) -> Value {
         "bytes_per_hour": bytes.refill,
         "bytes_burst": bytes.burst,
     })
+}
+
+/// The keys of a plan or an account, with its figures for each named limit that is not shared.
+fn own_keys(allowance: &Allowance, rules: &Rules) -> Value {
+    let mut keys = buckets(allowance);
+    for (limit, own) in rules.limits().iter().zip(&*allowance.named).filter(|it| !it.0.is_shared) {
+        let table = if matches!(own, Figures::Bucket(_)) { "buckets" } else { "windows" };
+        keys[table][&*limit.name] = figures(*own);
+    }
+    keys
+}
+
+/// `routes` and `collections` are null where the limit counts all.
+fn limit(own: Figures, unit: Unit, counts: &Counts) -> Value {
+    let listed = |names: &[String]| if names.is_empty() { Value::Null } else { json!(names) };
+    let mut keys = figures(own);
+    keys["unit"] = json!(unit);
+    keys["scope"] = json!(counts.scope);
+    keys["routes"] = listed(&counts.routes);
+    keys["collections"] = listed(&counts.collections);
+    keys["weights"] = json!(counts.weights);
+    keys
+}
+
+fn figures(figures: Figures) -> Value {
+    match figures {
+        Figures::Bucket(rate) => {
+            let per = if rate.period == DAY { "per_day" } else { "per_hour" };
+            json!({ per: rate.refill, "burst": rate.burst })
+        }
+        Figures::Window { limit, period } => {
+            json!({ "limit": limit, "period": format!("{}ms", period / 1_000) })
+        }
+    }
 }

@@ -1,6 +1,8 @@
 //! `didbot-meter check`: would a meter start, and what would it allow?
 
 mod json;
+mod limits;
+mod relay;
 mod text;
 
 use std::{path::Path, process::ExitCode};
@@ -9,11 +11,16 @@ use didbot_config::{Config, ConfigError, internal::ProxySection};
 
 use crate::{
     output::print,
+    pds_warnings,
     setup::{Flags, Setup},
 };
 
-pub(crate) fn run(file: Option<&Path>, as_json: bool) -> anyhow::Result<ExitCode> {
-    let checked = check(file);
+pub(crate) fn run(
+    file: Option<&Path>,
+    section: Option<&str>,
+    as_json: bool,
+) -> anyhow::Result<ExitCode> {
+    let checked = check(file, section);
     let code = if checked.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     if as_json {
         print(&format!("{:#}\n", json::report(&checked)))?;
@@ -24,13 +31,16 @@ pub(crate) fn run(file: Option<&Path>, as_json: bool) -> anyhow::Result<ExitCode
     Ok(code)
 }
 
-fn check(file: Option<&Path>) -> Result<Setup, ConfigError> {
-    let config = file.map(Config::load).transpose()?.unwrap_or_default();
+fn check(file: Option<&Path>, section: Option<&str>) -> Result<Setup, ConfigError> {
+    let config =
+        file.map(|file| Config::load_section(file, section)).transpose()?.unwrap_or_default();
     let mut setup = Setup::new(config, Flags::default())?;
+    let mut warnings = pds_warnings::warnings(&setup.settings, is_for_proxy(&setup));
     if is_for_proxy(&setup) {
-        let warnings = setup.blob_limit_warnings();
-        setup.settings.warnings.0.extend(warnings.0);
+        warnings.0.extend(setup.blob_limit_warnings().0);
     }
+    limits::warn(&setup.settings, &mut warnings);
+    setup.settings.warnings.0.extend(warnings.0);
     Ok(setup)
 }
 

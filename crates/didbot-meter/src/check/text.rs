@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
-use didbot_budget::internal::{CallsSpec, Rate, RouteSpec, WindowSpec};
+use didbot_budget::internal::{CallsSpec, Counts, DAY, Figures, Limit, RouteSpec, Unit};
 use didbot_config::internal::{Allowance, Headers, Mode, OnFailure, Settings, StoreSection};
 use humantime::format_duration;
 
+use super::{
+    limits::{TooLarge, too_large},
+    relay::{Events, Relay},
+};
 use crate::{
     figures::{grouped, size},
     setup::{SecretSource, Setup},
@@ -21,26 +25,36 @@ macro_rules! rows {
 }
 
 pub(super) fn report(name: &str, setup: &Setup) -> String {
-    let Settings { writes, accounts, rules, warnings, .. } = &setup.settings;
+    let settings @ Settings { writes, plans, accounts, rules, warnings, .. } = &setup.settings;
     let spec = rules.spec();
-    let accounts = accounts.iter().map(|(name, it)| (name.escape_debug().to_string(), account(it)));
+    let plans = plans.iter().map(|(name, plan)| (name.clone(), allowance(plan, settings)));
+    let accounts =
+        accounts.iter().map(|(name, it)| (name.escape_debug().to_string(), account(it, settings)));
+    let mut named = (rules.limits().iter().zip(spec.counts()))
+        .map(|(limit, counts)| (limit.name.to_string(), named_limit(limit, counts)));
+    let routes_title =
+        if spec.builtin_routes { "Routes beside the built-in five" } else { "Routes" };
     let sections = [
         ("Warnings", warnings.0.iter().map(|it| (it.key.clone(), it.message.clone())).collect()),
         ("Meter", meter(setup)),
         (
             "Each account's budget",
-            rows!["ops" => bucket(writes.ops, grouped), "bytes" => bucket(writes.bytes, size)],
+            rows!["ops" => figures(Figures::Bucket(writes.ops), grouped), "bytes" => figures(Figures::Bucket(writes.bytes), size)],
         ),
+        ("Plans", plans.collect()),
         ("Accounts with their own", accounts.collect()),
-        ("Limits", limits(&setup.settings)),
+        ("Limits", limits(settings)),
         ("Calls", calls(&spec.calls)),
+        (routes_title, spec.routes.iter().map(|(name, it)| (name.clone(), route(it))).collect()),
+        ("Buckets", named.by_ref().take(spec.buckets.len()).collect()),
+        ("Windows", named.collect()),
         (
-            "Routes beside the built-in five",
-            spec.routes.iter().map(|(name, it)| (name.clone(), route(it))).collect(),
+            "Calls that are too large ever to pass",
+            too_large(settings).iter().map(oversize).collect(),
         ),
-        ("Windows", spec.windows.iter().map(|(name, it)| (name.clone(), window(it))).collect()),
         ("Proxy", if super::is_for_proxy(setup) { proxy(setup) } else { Rows::new() }),
-        ("Capacity plan, for one account that writes flat out", plan(&setup.settings)),
+        ("Capacity plan, for one account that writes flat out", plan(settings)),
+        ("Events for the relay", Relay::new(settings).map(relay).unwrap_or_default()),
     ];
 
     let mut text = format!("{name}: a meter would start.\n");
@@ -81,14 +95,43 @@ fn store(StoreSection { url, url_env, prefix, timeout, on_failure }: &StoreSecti
     )
 }
 
-fn bucket(rate: Rate, show: fn(u64) -> String) -> String {
-    format!("{} an hour, in bursts of {}", show(rate.refill), show(rate.burst))
+fn figures(figures: Figures, show: impl Fn(u64) -> String) -> String {
+    match figures {
+        Figures::Bucket(rate) => {
+            let per = if rate.period == DAY { "a day" } else { "an hour" };
+            format!("{} {per}, in bursts of {}", show(rate.refill), show(rate.burst))
+        }
+        Figures::Window { limit, period } => {
+            format!("{} in {}", show(limit), format_duration(Duration::from_micros(period)))
+        }
+    }
 }
 
-fn account(allowance: &Option<Allowance>) -> String {
-    allowance.clone().map_or("exempt".into(), |Allowance { ops, bytes, .. }| {
-        format!("ops {}; bytes {}", bucket(ops, grouped), bucket(bytes, size))
-    })
+/// A count of calls is left bare, as it is followed by the routes that spend it.
+fn amount(amount: u64, unit: Unit) -> String {
+    match unit {
+        Unit::Ops if amount == 1 => "1 op".into(),
+        Unit::Ops => format!("{} ops", grouped(amount)),
+        Unit::Bytes => size(amount),
+        Unit::Calls => grouped(amount),
+    }
+}
+
+/// Ops, bytes, and the named limits whose figures are not the defaults.
+fn allowance(own: &Allowance, settings: &Settings) -> String {
+    let counters = settings.counters().into_iter();
+    let shown = counters.filter(|it| it.index.is_none() || it.figures(own) != it.limit.figures);
+    let parts = shown.map(|it| {
+        let show = if it.limit.unit == Unit::Bytes { size } else { grouped };
+        format!("{} {}", it.limit.name, figures(it.figures(own), show))
+    });
+    Vec::from_iter(parts).join("; ")
+}
+
+fn account(own: &Option<Allowance>, settings: &Settings) -> String {
+    let Some(own) = own else { return "exempt".into() };
+    let plan = own.plan.as_ref().map(|plan| format!("plan {plan}; "));
+    plan.unwrap_or_default() + &allowance(own, settings)
 }
 
 fn limits(settings: &Settings) -> Rows {
@@ -98,6 +141,7 @@ fn limits(settings: &Settings) -> Rows {
         "max_batch_writes" => grouped(limits.max_batch_writes.unwrap_or_default().into()),
         "max_body_bytes" => exact(limits.max_body_bytes).unwrap_or_default(),
         "max_blob_bytes" => exact(limits.max_blob_bytes).unwrap_or_default(),
+        "max_buffered_bytes" => size(settings.max_buffered_bytes),
         "body_timeout" => format_duration(settings.body_timeout),
         "max_scopes" => grouped(settings.max_scopes.into()),
     ]
@@ -116,13 +160,37 @@ fn route(route: &RouteSpec) -> String {
     let request = request.as_deref().unwrap_or("without HTTP");
     let ops = if route.ops == 1 { "op" } else { "ops" };
     let bytes = route.max_bytes.map_or("no bytes".into(), |max| format!("up to {}", size(max)));
-    format!("{request}: {} {ops} and {bytes}", grouped(route.ops.into()))
+    let batch = route.batch.as_ref().zip(route.max_batch_writes).map(|(pointer, most)| {
+        format!(" for each of up to {} elements of {pointer:?},", grouped(most.into()))
+    });
+    format!(
+        "{request}: {} {ops}{} and {bytes}",
+        grouped(route.ops.into()),
+        batch.unwrap_or_default()
+    )
 }
 
-fn window(WindowSpec { limit, period_ms, counts }: &WindowSpec) -> String {
-    let (scope, routes) = (&counts.scope, &counts.routes);
-    let (limit, period) = (grouped(*limit), format_duration(Duration::from_millis(*period_ms)));
-    format!("{limit} in {period} {}, spent by {}", for_each(scope), routes.join(", "))
+fn named_limit(limit: &Limit, counts: &Counts) -> String {
+    let figures = figures(limit.figures, |it| amount(it, limit.unit));
+    let whose =
+        if limit.is_shared { "for all accounts together".into() } else { for_each(&counts.scope) };
+    let routes =
+        if counts.routes.is_empty() { "every route".into() } else { counts.routes.join(", ") };
+    let mut text = format!("{figures} {whose}, spent by {routes}{}", only_in(&counts.collections));
+    text.extend(counts.weights.iter().map(|(route, weight)| format!("; {route} counts {weight}")));
+    text
+}
+
+fn only_in(collections: &[String]) -> String {
+    if collections.is_empty() { String::new() } else { format!(" in {}", collections.join(", ")) }
+}
+
+fn oversize(TooLarge { key, unit, most, collections, routes, .. }: &TooLarge) -> (String, String) {
+    let size = match unit {
+        Unit::Calls => format!("with a weight over {most}"),
+        _ => format!("of over {}{}", amount(*most, *unit), only_in(collections)),
+    };
+    (key.clone(), format!("{} {size}", routes.join(", ")))
 }
 
 fn for_each(scope: &Option<String>) -> String {
@@ -130,6 +198,7 @@ fn for_each(scope: &Option<String>) -> String {
 }
 
 fn proxy(setup: &Setup) -> Rows {
+    let file = &setup.config.sections().proxy;
     rows![
         "listen" => setup.listen,
         "upstream" => setup.upstream,
@@ -139,6 +208,8 @@ fn proxy(setup: &Setup) -> Rows {
             SecretSource::Env(name) => format!("from ${name}"),
             SecretSource::File(path) => format!("from {}", path.display()),
         },
+        "bypass key" => file.bypass_key_env.as_ref().map_or("off".into(), |name| format!("from ${name}")),
+        "state_dir" => file.state_dir.as_ref().map_or("off".into(), |dir| dir.to_string_lossy()),
     ]
 }
 
@@ -162,4 +233,40 @@ fn plan(settings: &Settings) -> Rows {
             "{}, once every {:.1} seconds", size(plan.largest_request_bytes), plan.seconds_per_largest_request
         ),
     ]
+}
+
+fn relay(Relay { limit, one_account, all_accounts, not_shared, not_metered }: Relay) -> Rows {
+    let count = |it: Events| {
+        format!("{} an hour and {} a day", grouped(it.in_an_hour), grouped(it.in_a_day))
+    };
+    let standing = |most: Events| {
+        let verdict = match (most.in_an_hour > limit.in_an_hour, most.in_a_day > limit.in_a_day) {
+            (false, false) => "within both limits",
+            (true, false) => "past the hourly limit",
+            (false, true) => "past the daily limit",
+            (true, true) => "past both limits",
+        };
+        format!("at most {}: {verdict}", count(most))
+    };
+    let unbounded = match not_shared.as_slice() {
+        [] => "no bound, as no one shared bucket counts every method that makes an event".into(),
+        methods => {
+            format!("no bound; set one with a shared bucket that counts {}", short_names(methods))
+        }
+    };
+    let mut rows = rows![
+        "the relay takes" => format!("{} from a host of up to 100 accounts", count(limit)),
+        "one account" => one_account.map_or("no bound".into(), standing),
+        "all accounts" => all_accounts.map_or(unbounded, standing),
+    ];
+    if !not_metered.is_empty() {
+        rows.extend(
+            rows!["not counted" => format!("{}; add them to [routes]", short_names(&not_metered))],
+        );
+    }
+    rows
+}
+
+fn short_names(methods: &[&str]) -> String {
+    Vec::from_iter(methods.iter().filter_map(|method| method.rsplit('.').next())).join(", ")
 }

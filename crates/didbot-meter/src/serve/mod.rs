@@ -42,7 +42,8 @@ async fn serve(file: Option<&Path>, flags: Flags, log: &Log) -> anyhow::Result<(
     // Until it has a handler, SIGHUP ends the process.
     let mut hangup = signal(SignalKind::hangup())?;
     let setup = Setup::new(file.map_or_else(|| STOCK_PDS.parse(), Config::load)?, flags)?;
-    for warning in setup.blob_limit_warnings().0 {
+    let warnings = crate::pds_warnings::warnings(&setup.settings, true).0;
+    for warning in warnings.into_iter().chain(setup.blob_limit_warnings().0) {
         tracing::warn!("{warning}");
     }
     // Each request in flight holds two, and the usual soft limit is 1,024.

@@ -1,0 +1,117 @@
+//! Settings that suit some host, but not a PDS or the proxy in front of one.
+
+use didbot_budget::internal::{Findings, Route, Rules};
+use didbot_config::internal::Settings;
+
+/// The PDS's procedures that take no access token, in lower case. A name that ends in a dot is a prefix.
+const WITHOUT_ACCOUNT: [&str; 11] = [
+    "com.atproto.admin.",
+    "com.atproto.server.createaccount",
+    "com.atproto.server.createinvitecode",
+    "com.atproto.server.createinvitecodes",
+    "com.atproto.server.createsession",
+    "com.atproto.server.deleteaccount",
+    "com.atproto.server.deletesession",
+    "com.atproto.server.refreshsession",
+    "com.atproto.server.requestpasswordreset",
+    "com.atproto.server.reservesigningkey",
+    "com.atproto.server.resetpassword",
+];
+
+/// The scope that the proxy gives an account.
+const APP_SCOPE: &str = "app";
+
+/// Unless the config is known to be the proxy's, it is warned only of what looks meant for a PDS.
+pub(crate) fn warnings(settings: &Settings, is_for_proxy: bool) -> Findings {
+    let (rules, mut warnings) = (&settings.rules, Findings::default());
+    if !rules.spec().builtin_routes {
+        if !is_for_proxy {
+            return warnings;
+        }
+        let message = "false, so the PDS's own writes are not metered; remove this key";
+        warnings.add("meter.builtin_routes", message);
+    }
+    for account in settings.accounts.keys().filter(|it| !is_did(it)) {
+        let is_handle =
+            account.contains('.') && !account.trim_start_matches('@').contains([':', '@']);
+        if is_for_proxy || is_handle || account.to_ascii_lowercase().contains("did:") {
+            let message = "the proxy knows accounts by DID, so this matches nobody there; write \
+                           [accounts.\"did:plc:...\"] with the DID that \
+                           /xrpc/com.atproto.identity.resolveHandle?handle=... gives";
+            warnings.add(format_args!("accounts.{account:?}"), message);
+        }
+    }
+    for (name, route) in &rules.spec().routes {
+        let fault = match &route.path {
+            Some(path) if route.method() == "POST" => path_fault(path, is_for_proxy),
+            None if is_for_proxy => Some(
+                "unset, so no request matches; set it, as in \"/xrpc/com.atproto.identity.updateHandle\"".into(),
+            ),
+            _ => None,
+        };
+        if let Some(fault) = fault {
+            warnings.add(format_args!("routes.{name}.path"), fault);
+        }
+    }
+    if is_for_proxy {
+        unset_scopes(rules, &mut warnings);
+    }
+    warnings
+}
+
+fn is_did(account: &str) -> bool {
+    let Some((method, id)) = account.strip_prefix("did:").and_then(|it| it.split_once(':')) else {
+        return false;
+    };
+    let is_allowed = |it: char| match method {
+        "plc" => it.is_ascii_lowercase() || it.is_ascii_digit(),
+        _ => it.is_ascii_alphanumeric() || "._:%-".contains(it),
+    };
+    method.chars().all(|it| it.is_ascii_lowercase()) && !id.is_empty() && id.chars().all(is_allowed)
+}
+
+fn path_fault(path: &str, is_for_proxy: bool) -> Option<String> {
+    let (before, nsid) = path.trim_end_matches('/').rsplit_once('/')?;
+    if nsid.matches('.').count() < 2 || nsid.contains('{') {
+        return None;
+    } else if !before.eq_ignore_ascii_case("/xrpc") {
+        let fix = format!("the PDS serves no such path; write {:?}", format!("/xrpc/{nsid}"));
+        return is_for_proxy.then_some(fix);
+    }
+    let lower = nsid.to_ascii_lowercase();
+    let is_listed = |it: &&str| lower == *it || (it.ends_with('.') && lower.starts_with(it));
+    if WITHOUT_ACCOUNT.iter().any(is_listed) {
+        return Some(format!(
+            "{nsid:?} is called without an account's token, so there is no account to charge and \
+             its calls are refused; remove this route"
+        ));
+    }
+    // A method is named for a verb and a noun, as in putPreferences. A collection is one noun.
+    let is_one_word = lower == nsid && !nsid.starts_with("com.atproto.");
+    is_one_word.then(|| {
+        format!(
+            "{nsid:?} looks like a collection, and records are written by createRecord, not at this \
+             path; to limit them, give a bucket collections = [{nsid:?}]"
+        )
+    })
+}
+
+/// The proxy has no code of the host's, so it is known which scopes a call can have.
+fn unset_scopes(rules: &Rules, warnings: &mut Findings) {
+    let mut check = |key: String, scope: Option<&str>, spends: &dyn Fn(&Route) -> bool| {
+        let Some(scope) = scope.filter(|it| *it != APP_SCOPE) else { return };
+        let mut routes = rules.routes().iter().filter(|route| spends(route));
+        if !routes.any(|route| route.scopes.iter().any(|it| it.name == scope)) {
+            let message = format_args!(
+                "the proxy gives none of its calls the scope {scope:?}; write {APP_SCOPE:?} for each \
+                 OAuth app, or remove this key"
+            );
+            warnings.add(format_args!("{key}.scope"), message);
+        }
+    };
+    check("calls".into(), rules.spec().calls.scope.as_deref(), &|_| true);
+    for (index, limit) in rules.limits().iter().enumerate() {
+        let spends = |route: &Route| route.limits.iter().any(|it| it.0 == index);
+        check(limit.key(), limit.scope.as_deref(), &spends);
+    }
+}
