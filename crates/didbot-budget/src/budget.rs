@@ -108,7 +108,10 @@ impl Budget {
     ///
     /// `buckets` are ops and bytes, or `None` if the account is exempt. `named` has the account's
     /// figures and what remains for each of `rules.limits()`. An exempt account is told only the
-    /// shared ones, and a scoped limit is told without what remains.
+    /// shared ones.
+    ///
+    /// Give what remains of a scoped limit only if the account itself has that scope. All of its
+    /// calls then spend one counter, so the limit is told without the scope, which a client cannot see.
     #[doc(hidden)]
     pub fn for_account(
         rules: &Arc<Rules>,
@@ -120,14 +123,19 @@ impl Budget {
         let exempt = buckets.is_none();
         let named = Vec::from_iter(rules.limits().iter().zip(named));
         let told = named.iter().filter(|(limit, _)| !exempt || limit.is_shared);
-        let remaining = told.map(|(limit, (_, left))| left.filter(|_| limit.scope.is_none()));
+        let remaining = told.map(|(_, (_, left))| *left);
 
         let laid_out = |spec| Arc::new(Rules::new(spec, &mut Findings::default()));
         let rules = if exempt {
             laid_out(rules.spec().for_exempt_account())
-        } else if named.iter().any(|(limit, (figures, _))| limit.figures != *figures) {
+        } else if named.iter().any(|(limit, (figures, left))| {
+            limit.figures != *figures || (limit.scope.is_some() && left.is_some())
+        }) {
             let mut spec = rules.spec().clone();
             spec.set_figures(named.iter().map(|(_, (figures, _))| *figures));
+            for (counts, (_, (_, left))) in spec.counts_mut().zip(&named) {
+                counts.scope.take_if(|_| left.is_some());
+            }
             laid_out(spec)
         } else {
             rules.clone()
@@ -211,8 +219,8 @@ impl<'a> NamedLimit<'a> {
         self.limit.figures.capacity()
     }
 
-    /// What the account could spend when the budget was told. It is `None` if the limit has a
-    /// scope, or if the budget was told to no account.
+    /// What the account could spend when the budget was told. It is `None` if each call brings its
+    /// own value of the limit's scope, or if the budget was told to no account.
     pub fn remaining(&self) -> Option<u64> {
         self.remaining
     }

@@ -35,6 +35,11 @@ impl Spec {
         buckets.chain(self.windows.values().map(|window| &window.counts))
     }
 
+    pub(crate) fn counts_mut(&mut self) -> impl Iterator<Item = &mut Counts> {
+        let buckets = self.buckets.values_mut().map(|bucket| &mut bucket.counts);
+        buckets.chain(self.windows.values_mut().map(|window| &mut window.counts))
+    }
+
     /// What binds an exempt account: the sizes, and any shared buckets with the routes that spend them.
     pub(crate) fn for_exempt_account(&self) -> Self {
         let mut buckets = self.buckets.clone();

@@ -136,13 +136,22 @@ fn an_account_is_told_its_own_figures_and_an_exempt_one_only_the_shared() {
         json!([follows["perHour"], follows["perDay"], follows["burst"]]),
         json!([9, null, 8])
     );
-    assert_eq!(
-        json!([follows["remaining"], own["buckets"]["per_key"]["remaining"]]),
-        json!([1, null])
-    );
+    assert_eq!(follows["remaining"], 1);
+    // The account has this limit's scope, or else nothing would be known to remain.
+    let per_key = json!({"unit": "bytes", "perHour": 600, "burst": 200, "remaining": 1});
+    assert_eq!(own["buckets"]["per_key"], per_key);
 
     let mut relay = told()["buckets"]["relay"].take();
     relay["remaining"] = json!(1);
     let exempt = json!({"exempt": true, "routes": told()["routes"], "buckets": {"relay": relay}});
     assert_eq!(tell(None), exempt);
+}
+
+#[test]
+fn a_scope_that_the_account_lacks_is_told() {
+    let rules = Arc::clone(read(told()).rules());
+    let named = rules.limits().iter().map(|limit| (limit.figures, None));
+    let budget = Budget::for_account(&rules, true, None, Some([HourlyBudget::new(1, 1); 2]), named);
+    let own = serde_json::to_value(budget).unwrap();
+    assert_eq!(own["buckets"]["per_key"], told()["buckets"]["per_key"]);
 }

@@ -202,7 +202,7 @@ fn check_shows_named_limits_and_plans() {
         &run(&["check", "didbot.toml"], NAMED).1,
         &[
             "POST /bulk: 1 op for each of up to 500 elements of \"/items\", and up to 2 MiB",
-            "400 ops a day, in bursts of 50 ops for each account, spent by every route in app.bsky",
+            "400 ops a day, in bursts of 50 ops for each account, spent by every route; only records in app",
             "1,500 for all accounts together, spent by every route; bulk counts 3",
             "1 GiB in 1day for each account",
             "did:plc:abc  plan new; ops 3,600 an hour, in bursts of 300;",
@@ -309,8 +309,8 @@ fn check_says_how_a_config_stands_to_the_relay() {
     assert_eq!(report("meter.builtin_routes = false")["relay"], Value::Null);
 }
 
-#[test]
-fn check_and_serve_warn_of_what_would_fail_in_silence() {
+#[tokio::test]
+async fn check_and_serve_warn_of_what_would_fail_in_silence() {
     let config = r#"
         accounts."bot.example.com".ops_burst = 500
         accounts."at://did:plc:abc".ops_burst = 500
@@ -345,6 +345,21 @@ fn check_and_serve_warn_of_what_would_fail_in_silence() {
 
     let pds = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let upstream = format!("http://{}", pds.local_addr().unwrap());
-    let log = Program::serve(&format!("{config}{only_for_the_proxy}"), &upstream).log();
-    assert_says(&log, &[&fixes[..], &more_fixes].concat());
+    let proxy = Program::serve(&format!("{config}{only_for_the_proxy}"), &upstream);
+    assert_says(&proxy.log(), &[&fixes[..], &more_fixes].concat());
+    let sign_up =
+        format!("http://127.0.0.1:{}/xrpc/com.atproto.server.createAccount", proxy.port());
+    assert_eq!(reqwest::Client::new().post(sign_up).send().await.unwrap().status(), 401);
+}
+
+#[test]
+fn the_sample_config_has_the_defaults_and_its_examples_pass() {
+    let sample = include_str!("../../../config/didbot.toml");
+    assert_eq!(report(sample), report(""));
+
+    let is_setting = |line: &&str| line.starts_with('[') || line.contains(" = ");
+    let lines = sample.lines().map(|it| it.strip_prefix("# ").filter(is_setting).unwrap_or(it));
+    let report = report(&Vec::from_iter(lines).join("\n"));
+    assert_eq!(report["warnings"], json!([]));
+    assert_eq!(report["settings"]["accounts"]["did:plc:abc"]["windows"]["daily"]["limit"], 1_000);
 }

@@ -176,7 +176,10 @@ fn named_limit(limit: &Limit, counts: &Counts) -> String {
         if limit.is_shared { "for all accounts together".into() } else { for_each(&counts.scope) };
     let routes =
         if counts.routes.is_empty() { "every route".into() } else { counts.routes.join(", ") };
-    let mut text = format!("{figures} {whose}, spent by {routes}{}", only_in(&counts.collections));
+    let mut text = format!("{figures} {whose}, spent by {routes}");
+    if !counts.collections.is_empty() {
+        text += &format!("; only records{} count", only_in(&counts.collections));
+    }
     text.extend(counts.weights.iter().map(|(route, weight)| format!("; {route} counts {weight}")));
     text
 }
