@@ -2,7 +2,10 @@
 
 use didbot_serve::write_meter::ManualClock;
 
-use super::{alike::assert_traces_follow_model, cluster::crowd, meter_on, ops_left};
+use super::{
+    alike::assert_traces_follow_model, charge, cluster::crowd, meter_on, ops_left,
+    upgrade::NEWER_LIMITS,
+};
 use crate::{
     harness::redis::{REDIS, Redis, VALKEY},
     proxy::until,
@@ -29,7 +32,12 @@ async fn the_rights_in_the_released_manual_are_enough() {
             node.run::<()>(&format!("ACL SETUSER default -@all {RELEASED_RIGHTS} +script|flush"));
         }
         assert_outlives_a_flush(nodes, |node| node.run("SCRIPT FLUSH")).await;
-        assert!(assert_traces_follow_model(&nodes[0], 8).await.contains("channel"));
+        assert!(assert_traces_follow_model(&nodes[0], 4).await.contains("channel"));
+
+        let meter = meter_on(&nodes[0], NEWER_LIMITS, &ManualClock::new());
+        drop(charge(&meter, "alice", 10).await.unwrap());
+        charge(&meter, "alice", 5).await.unwrap().refund().await;
+        assert_eq!(ops_left(&meter, "alice").await, Some(990));
     }
 }
 

@@ -22,11 +22,18 @@ const CONFIG: &str =
     limits = { max_batch_writes = 10, max_body_bytes = 1_000, max_blob_bytes = 1_000 }
     windows.puts = { limit = 25, period = '1h', routes = ['putRecord'] }";
 
-/// A released proxy and a new one, on one store.
-async fn old_and_new(redis: &Redis) -> [Program; 2] {
-    let (config, upstream) = (CONFIG.to_owned() + &section(redis), stand_in(echo()).await);
-    [released("didbot-meter"), Program::command()]
-        .map(|command| Program::serve_with(command, &config, &upstream))
+/// Limits that the released proxy does not know, and that are too wide to refuse anything here.
+pub const NEWER_LIMITS: &str = "
+    buckets.own = { per_day = 1, burst = 5_000 }
+    buckets.host = { shared = true, unit = 'calls', per_hour = 100, burst = 100_000 }
+    windows.daily = { unit = 'ops', limit = 5_000, period = '1d' }";
+
+/// A released proxy and a new one, on one store. The new one also has `limits`.
+async fn old_and_new(redis: &Redis, limits: &str) -> [Program; 2] {
+    let (store, upstream) = (section(redis), stand_in(echo()).await);
+    [(released("didbot-meter"), ""), (Program::command(), limits)].map(|(command, limits)| {
+        Program::serve_with(command, &format!("{CONFIG}{limits}{store}"), &upstream)
+    })
 }
 
 /// Sends `count` writes at once, to each of `proxies` in turn, and gives how many were admitted.
@@ -52,8 +59,9 @@ async fn remaining(proxy: &Program, did: &str) -> [Value; 2] {
 #[ignore = "needs redis-server and the released programs"]
 async fn a_released_proxy_and_a_new_one_admit_one_budget() {
     let (single, cluster) = (Redis::start(), Redis::cluster(REDIS));
-    for redis in [&single, &cluster[0]] {
-        let proxies = old_and_new(redis).await;
+    for (redis, limits) in [(&single, ""), (&single, NEWER_LIMITS), (&cluster[0], NEWER_LIMITS)] {
+        redis.run::<()>("FLUSHALL");
+        let proxies = old_and_new(redis, limits).await;
         let large = "x".repeat(400);
         assert_eq!(admitted(&proxies, "did:plc:ops", CREATE, "", 100).await, 60);
         assert_eq!(admitted(&proxies, "did:plc:batches", APPLY, &batch(7), 12).await, 8);
@@ -67,7 +75,7 @@ async fn a_released_proxy_and_a_new_one_admit_one_budget() {
 #[ignore = "needs redis-server and the released programs"]
 async fn either_release_goes_on_from_what_the_other_stored() {
     let redis = Redis::start();
-    let proxies = old_and_new(&redis).await;
+    let proxies = old_and_new(&redis, "").await;
     let (old, new) = proxies.split_at(1);
     for (did, first, second) in [("did:plc:upgraded", old, new), ("did:plc:rolledback", new, old)] {
         assert_eq!(admitted(first, did, CREATE, "0123456789", 5).await, 5);
