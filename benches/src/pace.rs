@@ -34,9 +34,12 @@ pub fn run() {
 
     for (work, channels) in [("one channel", 1), ("a channel each", usize::MAX)] {
         let cost = |waiting| move || slot_nanos(waiting, channels);
-        let [long, short] = medians(5, [&mut cost(100_000), &mut cost(1_000)]);
-        let work = format!("a slot with 100,000 calls waiting, {work}");
-        compare(&work, "ns", long, ("1,000 waiting", short), Target::AtMost(2.0));
+        let [longest, long, short] =
+            medians(5, [&mut cost(100_000), &mut cost(10_000), &mut cost(1_000)]);
+        for (waiting, nanos, bound) in [("10,000", long, 1.0), ("100,000", longest, 2.0)] {
+            let work = format!("a slot with {waiting} calls waiting, {work}");
+            compare(&work, "ns", nanos, ("1,000 waiting", short), Target::AtMost(bound));
+        }
     }
 }
 

@@ -1,9 +1,9 @@
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use didbot_budget::internal::Oversize;
+use didbot_budget::internal::{Limit, Oversize, Unit};
 
-/// A call that waiting will not get admitted: it is larger than a burst or than its route allows,
-/// or its wait would be over a year.
+/// A call that the pacer will not let go. Either it is larger than one of its limits, so that no
+/// wait can help, or its wait is longer than the pacer allows.
 ///
 /// ```
 /// # use didbot_pace::{Budget, Call, HourlyBudget, Pacer};
@@ -22,16 +22,36 @@ pub struct PaceError(Cause);
 enum Cause {
     #[error(transparent)]
     Oversize(Oversize),
-    #[error("the call would have to wait over a year for the limit `{0}`")]
-    TooLate(Arc<str>),
+    #[error("the call is {amount} {unit}, and the limit `{limit}` admits at most {capacity}")]
+    OverCapacity { limit: Arc<str>, unit: Unit, amount: u64, capacity: u64 },
+    #[error("the call would have to wait over {} for the limit `{limit}`", describe(*.max_wait))]
+    TooLong { limit: Arc<str>, wait: Option<Duration>, max_wait: Option<Duration> },
+}
+
+fn describe(max_wait: Option<Duration>) -> String {
+    max_wait.map_or("a year".into(), |max_wait| format!("{max_wait:?}"))
 }
 
 impl PaceError {
-    /// The limit that stands in the way: `ops`, `bytes`, `calls`, `in_flight` or a window's name.
+    /// The limit that stands in the way: `ops`, `bytes`, `calls`, `in_flight`, or the name of a
+    /// bucket or window. It is `RateLimit` for a limit that is known only from response headers.
     pub fn limit(&self) -> &str {
         match &self.0 {
             Cause::Oversize(oversize) => oversize.unit,
-            Cause::TooLate(limit) => limit,
+            Cause::OverCapacity { limit, .. } | Cause::TooLong { limit, .. } => limit,
+        }
+    }
+
+    /// Whether the call fits its limits, and failed only because its wait was too long.
+    pub fn is_timeout(&self) -> bool {
+        matches!(self.0, Cause::TooLong { .. })
+    }
+
+    /// How much longer the call would have had to wait, if that is known.
+    pub fn wait(&self) -> Option<Duration> {
+        match self.0 {
+            Cause::TooLong { wait, .. } => wait,
+            Cause::Oversize(_) | Cause::OverCapacity { .. } => None,
         }
     }
 
@@ -39,7 +59,16 @@ impl PaceError {
         Self(Cause::Oversize(oversize))
     }
 
-    pub(crate) fn too_late(limit: &str) -> Self {
-        Self(Cause::TooLate(limit.into()))
+    pub(crate) fn over_capacity(limit: &Limit, amount: u64) -> Self {
+        let (unit, capacity) = (limit.unit, limit.figures.capacity());
+        Self(Cause::OverCapacity { limit: limit.name.clone(), unit, amount, capacity })
+    }
+
+    pub(crate) fn too_long(
+        limit: &str,
+        wait: Option<Duration>,
+        max_wait: Option<Duration>,
+    ) -> Self {
+        Self(Cause::TooLong { limit: limit.into(), wait, max_wait })
     }
 }

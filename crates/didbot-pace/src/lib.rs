@@ -1,8 +1,9 @@
 //! Paces a client to the budget that its server tells, so that it waits instead of being refused.
 //!
 //! When one call is refused, those behind it will be too, and retrying each after its own wait
-//! sends them all at the same moment again. A [`Pacer`] keeps the server's books on the client,
-//! with the server's own arithmetic, and waits *before* each call.
+//! sends them all at the same moment again. A [`Pacer`] counts calls on the client with the
+//! server's own arithmetic, and waits *before* each call. It can still be refused when another
+//! process spends the same account, and then it waits as told.
 //!
 //! ```
 //! use didbot_pace::{Budget, Call, Pacer};
@@ -25,6 +26,12 @@
 //! [`Pacer::keep_newest`] is for things that change faster than they may be written. With the
 //! `reqwest` feature, `PaceMiddleware` does all of this inside an HTTP client.
 
+#![cfg_attr(
+    not(feature = "reqwest"),
+    allow(dead_code, reason = "only the middleware reads response headers")
+)]
+
+mod driver;
 mod error;
 #[cfg(feature = "reqwest")]
 mod middleware;
@@ -32,8 +39,8 @@ mod newest;
 mod pacer;
 mod schedule;
 mod slot;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
+mod util;
+mod wait;
 
 pub use didbot_budget::{
     BatchError, BucketBudget, Budget, BudgetBuilder, BudgetError, Call, HourlyBudget, NamedLimit,
@@ -45,8 +52,4 @@ pub use middleware::PaceMiddleware;
 pub use newest::{KeepNewest, Outcome};
 pub use pacer::Pacer;
 pub use slot::Slot;
-
-/// Ignores poison, because these locks are also taken in `Drop`, where a second panic aborts.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub use wait::Wait;

@@ -13,7 +13,9 @@ use didbot_budget::Call;
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 
-use crate::{PaceError, Pacer, lock, schedule::check, slot::Place};
+use crate::{
+    error::PaceError, pacer::Pacer, schedule::checked_charges, slot::PendingSlot, util::lock,
+};
 
 /// For each key that is being sent, the value that is still to go, if any.
 type Unsent<K, V> = Mutex<HashMap<K, Option<(Call, V)>>>;
@@ -49,8 +51,8 @@ impl Pacer {
     /// replaced while they waited cost nothing. Keys do not wait for each other.
     ///
     /// The future does the sending, so spawn it or join it. It ends once every [`KeepNewest`] is
-    /// dropped and the last values are sent, with an error if a key's last value no longer fitted.
-    /// If it is dropped sooner, nothing more is sent.
+    /// dropped and the last values are sent, with an error if a key's last value no longer fitted
+    /// or waited too long. If it is dropped sooner, nothing more is sent.
     ///
     /// ```
     /// # use didbot_pace::{Budget, Call, Outcome, Pacer};
@@ -100,7 +102,7 @@ impl<K: Clone + Eq + Hash, V> KeepNewest<K, V> {
     ///
     /// If no wait can make the call fit. The value before it then stays the newest.
     pub fn set(&self, key: K, call: Call, value: V) -> Result<(), PaceError> {
-        check(&self.pacer.budget(), &call)?;
+        checked_charges(&self.pacer.budget(), &call, None)?;
         let before = lock(&self.unsent).insert(key.clone(), Some((call, value)));
         if before.is_none()
             && let Err(mpsc::error::SendError(key)) = self.keys.send(key)
@@ -131,16 +133,21 @@ impl<K: Clone + Eq + Hash, V: Clone, F: Fn(K, V) -> Fut, Fut: Future<Output = Ou
     async fn send_all(&self, key: K) -> Result<(), PaceError> {
         let mut last = Ok(());
         loop {
-            let mut place = Place::new(&self.pacer, self.pacer.ticket());
-            // The value is taken in the step that books its call, so what goes is what was priced.
+            let mut pending = PendingSlot::new(&self.pacer.0);
+            // The lock is held from spending the charges to taking the value. Otherwise a newer
+            // value with another price could be sent in its place.
             let next = poll_fn(|cx| {
                 let mut unsent = lock(&self.unsent);
                 let Some(Some((call, _))) = unsent.get(&key) else {
                     unsent.remove(&key);
                     return Poll::Ready(None);
                 };
-                let slot = place.poll(cx, call);
-                slot.map(|slot| Some((slot, unsent.get_mut(&key)?.take()?)))
+                let slot = pending.poll_unreported(cx, call, None);
+                let next = slot.map(|slot| Some((slot, unsent.get_mut(&key)?.take()?)));
+                // The hook may call `set`.
+                drop(unsent);
+                pending.report();
+                next
             });
             let Some((slot, (call, value))) = next.await else { return last };
             if slot.is_ok()

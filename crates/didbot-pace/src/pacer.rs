@@ -1,29 +1,19 @@
-//! The shell around the schedule: its lock, its clock and its wake-ups.
+//! The public face of one account's schedule.
 
-use std::{
-    fmt,
-    future::poll_fn,
-    mem,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicU64, Ordering},
-    },
-    task::Waker,
-    time::Duration,
-};
+use std::{fmt, future::poll_fn, sync::Arc, time::Duration};
 
-use didbot_budget::{Budget, Call, internal::Micros};
-use tokio::time::Instant;
+use didbot_budget::{Budget, Call};
 
 use crate::{
-    PaceError, Slot, lock,
-    schedule::{Schedule, Ticket, YEAR},
-    slot::Place,
+    driver::{Driver, micros},
+    error::PaceError,
+    slot::{PendingSlot, Slot},
+    wait::{Wait, WaitHook},
 };
 
 const DEFAULT_MARGIN: Duration = Duration::from_millis(100);
 
-/// Keeps one account's budget, and tells each call when to go. Clones share their bookings.
+/// Keeps one account's budget, and tells each call when to go. Clones share all their state.
 ///
 /// It runs on tokio's clock and needs no task of its own.
 ///
@@ -44,100 +34,127 @@ const DEFAULT_MARGIN: Duration = Duration::from_millis(100);
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Pacer(Arc<Shared>);
-
-struct Shared {
-    /// The schedule's moment 0.
-    origin: Instant,
-    tickets: AtomicU64,
-    schedule: Mutex<Schedule>,
-}
+pub struct Pacer(pub(crate) Arc<Driver>);
 
 impl Pacer {
-    /// Starts from what `budget` says remains, or else from full buckets.
+    /// Starts from what `budget` says remains, or else from full buckets and empty windows.
     pub fn new(budget: Budget) -> Self {
-        let schedule = Mutex::new(Schedule::new(budget, micros(DEFAULT_MARGIN), 0));
-        Self(Arc::new(Shared { origin: Instant::now(), tickets: AtomicU64::new(0), schedule }))
+        Self(Arc::new(Driver::new(budget, DEFAULT_MARGIN)))
     }
 
     /// Sets by how much the time from a slot to the server's decision may vary from call to call:
-    /// 100 ms unless set. It lengthens each window's period, and delays the refill of each charge,
-    /// which slows only calls that are nearly as large as a burst.
+    /// 100 ms unless set. It lengthens each window's period. It also delays the refill of each
+    /// charge, which slows only calls that are nearly as large as a burst.
     #[must_use]
     pub fn with_margin(self, margin: Duration) -> Self {
-        self.with(|schedule, _| schedule.margin = micros(margin));
+        self.0.with(|schedule, _| schedule.margin = micros(margin));
         self
     }
 
-    /// Waits for the turn of `call`, and books it. Make the call at once, and hold the slot until
-    /// it is answered.
+    /// Bounds the wait for a slot: a year unless set. A call fails as soon as it is certain to
+    /// wait longer, and at the latest when it has waited this long.
     ///
-    /// Calls that wait for the same limit go in the order in which they were first polled, and a
-    /// call that waits on one scope holds back no call into another. As with a fair lock, those
-    /// behind a waiter wait for it to be polled or dropped.
+    /// ```
+    /// # use didbot_pace::{Budget, Call, HourlyBudget, Pacer};
+    /// # use std::time::Duration;
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let spent = Budget::builder().ops(HourlyBudget::new(60, 10).with_remaining(0)).build()?;
+    /// let pacer = Pacer::new(spent).with_max_wait(Duration::from_secs(5));
+    /// let error = pacer.slot(&Call::new("createRecord")).await.unwrap_err();
+    /// assert_eq!(error.wait(), Some(Duration::from_secs(60)));
+    /// # Ok(()) }
+    /// ```
+    #[must_use]
+    pub fn with_max_wait(self, max_wait: Duration) -> Self {
+        self.0.wait_options().max_wait = Some(max_wait);
+        self
+    }
+
+    /// Calls `hook` when a call begins a wait of at least `threshold`. Only the first call that
+    /// waits for a limit is reported, and not those queued behind it. The hook must not block.
+    ///
+    /// ```
+    /// # use didbot_pace::{Budget, Pacer};
+    /// # use std::time::Duration;
+    /// # let budget = Budget::builder().build()?;
+    /// let pacer = Pacer::new(budget).on_wait(Duration::from_secs(30), |wait| {
+    ///     eprintln!("waiting {:?} for {}", wait.duration(), wait.limit());
+    /// });
+    /// # Ok::<(), didbot_pace::BudgetError>(())
+    /// ```
+    #[must_use]
+    pub fn on_wait(
+        self,
+        threshold: Duration,
+        hook: impl Fn(&Wait) + Send + Sync + 'static,
+    ) -> Self {
+        self.0.wait_options().hook = Some(WaitHook { threshold, call: Arc::new(hook) });
+        self
+    }
+
+    /// Waits until every limit has room for `call`, and charges it. Make the call at once, and
+    /// hold the slot until it is answered.
+    ///
+    /// Calls that wait for the same limit go in the order in which they were first polled. A call
+    /// that waits on one scope holds back no call into another. As with a fair lock, the calls
+    /// behind this one wait until its future is polled or dropped.
     ///
     /// # Errors
     ///
-    /// If no wait can make the call fit.
+    /// If no wait can make the call fit, or the wait is [too long](Self::with_max_wait).
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future books nothing, and frees its place.
+    /// Dropping the future charges nothing, and takes the call out of its queue.
     pub async fn slot(&self, call: &Call) -> Result<Slot, PaceError> {
-        self.slot_for(self.ticket(), call).await
+        let mut pending = PendingSlot::new(&self.0);
+        poll_fn(|cx| pending.poll(cx, call, None)).await
     }
 
     /// Reports that the server refused `call` all the same, perhaps because another process spends
     /// the same account. Report it before dropping the slot, then ask for a new one.
     ///
-    /// Every call that spends `limit` holds back for `wait`, and they resume paced rather than at
-    /// once. With no name, or one that the call does not spend, that goes for all that it spends.
+    /// Every call that spends `limit` is held back for `wait`, and then they resume gradually.
+    /// With no name, or one that the call does not spend, that goes for every limit of the call.
     pub fn limited(&self, call: &Call, limit: Option<&str>, wait: Duration) {
-        self.with(|schedule, now| schedule.limited(call, limit, micros(wait), now));
+        self.0.with(|schedule, now| schedule.refused(call, None, limit, micros(wait), now));
     }
 
-    /// Takes a budget that was just told. What was spent stays spent, but for a bucket that says
-    /// what remains. Calls that wait keep their order, and fail if they no longer fit.
+    /// Takes a budget that was just told. What was spent stays spent, unless the budget says what
+    /// remains. Calls that wait keep their order, and fail if they no longer fit.
     pub fn update(&self, budget: Budget) {
-        self.with(|schedule, now| schedule.update(budget, now));
+        self.0.with(|schedule, now| schedule.update(budget, now));
     }
 
-    /// The least time from now in which the two buckets can pay for this much work. Calls that
-    /// still wait for their slots are not counted, so include them.
+    /// The least time from now in which the ops and bytes buckets can pay for this much work.
+    /// Calls that still wait for their slots are not counted, so include them.
     pub fn estimate(&self, ops: u64, bytes: u64) -> Duration {
-        Duration::from_micros(self.with(|schedule, now| schedule.estimate(ops, bytes, now)))
+        Duration::from_micros(self.0.with(|schedule, now| schedule.estimate(ops, bytes, now)))
+    }
+
+    /// The least time from now in which every limit can admit `calls`, named buckets and windows
+    /// too. For a shared bucket it is a guess, since other accounts spend that as well.
+    ///
+    /// ```
+    /// # use didbot_pace::{BucketBudget, Budget, Call, Pacer};
+    /// let follows = BucketBudget::per_hour(60, 10).with_collections(["app.bsky.graph.follow"]);
+    /// let pacer = Pacer::new(Budget::builder().bucket("follows", follows).build()?);
+    /// let follow = Call::new("createRecord").with_collection("app.bsky.graph.follow", 1);
+    /// assert_eq!(pacer.estimate_for(&vec![follow; 70])?.as_secs(), 3_600);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If no wait can make one of the calls fit.
+    pub fn estimate_for(&self, calls: &[Call]) -> Result<Duration, PaceError> {
+        self.0.with(|schedule, now| schedule.estimate_for(calls, now)).map(Duration::from_micros)
     }
 
     /// The budget as it was last told, to price requests with.
     pub fn budget(&self) -> Budget {
-        self.with(|schedule, _| schedule.budget().clone())
-    }
-
-    /// The next place in line.
-    pub(crate) fn ticket(&self) -> Ticket {
-        Ticket(self.0.tickets.fetch_add(1, Ordering::Relaxed))
-    }
-
-    /// A slot for a call that has its ticket. One that was refused may use its ticket again.
-    pub(crate) async fn slot_for(&self, ticket: Ticket, call: &Call) -> Result<Slot, PaceError> {
-        let mut place = Place::new(self, ticket);
-        poll_fn(|cx| place.poll(cx, call)).await
-    }
-
-    pub(crate) fn instant(&self, moment: Micros) -> Instant {
-        self.0.origin + Duration::from_micros(moment)
-    }
-
-    /// Hands `act` the schedule and the time, then wakes whom it stirred.
-    pub(crate) fn with<T>(&self, act: impl FnOnce(&mut Schedule, Micros) -> T) -> T {
-        let mut schedule = lock(&self.0.schedule);
-        // Read under the lock, so that the schedule never sees time go back.
-        let now = self.0.origin.elapsed().as_micros() as Micros;
-        let result = act(&mut schedule, now);
-        let woken = mem::take(&mut schedule.woken);
-        drop(schedule);
-        woken.into_iter().for_each(Waker::wake);
-        result
+        self.0.with(|schedule, _| schedule.budget().clone())
     }
 }
 
@@ -145,9 +162,4 @@ impl fmt::Debug for Pacer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pacer").field("budget", &self.budget()).finish_non_exhaustive()
     }
-}
-
-/// Rounds up, and caps at a span that is too long to wait out but safe to add to a moment.
-fn micros(span: Duration) -> Micros {
-    span.as_nanos().div_ceil(1_000).min((2 * YEAR).into()) as Micros
 }

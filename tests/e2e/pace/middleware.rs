@@ -25,8 +25,8 @@ use tower::ServiceExt;
 use super::{Server, sleep};
 use crate::harness::app::{batch, ms};
 
-const CREATE: &str = "/xrpc/com.atproto.repo.createRecord";
-const APPLY: &str = "/xrpc/com.atproto.repo.applyWrites";
+pub const CREATE: &str = "/xrpc/com.atproto.repo.createRecord";
+pub const APPLY: &str = "/xrpc/com.atproto.repo.applyWrites";
 
 /// Answers every request from a router, 10 ms later, and notes what was asked.
 struct Wire {
@@ -56,10 +56,10 @@ impl Middleware for Wire {
     }
 }
 
-struct Client(ClientWithMiddleware, Arc<Wire>);
+pub struct Client(pub ClientWithMiddleware, Arc<Wire>);
 
 impl Client {
-    fn new(pace: PaceMiddleware, router: Router) -> Self {
+    pub fn new(pace: PaceMiddleware, router: Router) -> Self {
         let wire = Arc::new(Wire { router, start: Instant::now(), log: Mutex::default() });
         Self(
             ClientBuilder::new(reqwest::Client::new()).with(pace).with_arc(wire.clone()).build(),
@@ -68,7 +68,7 @@ impl Client {
     }
 
     /// A client of a metered server that echoes bodies, and knows its account by any token.
-    fn metered(pace: PaceMiddleware, server: &Server) -> Self {
+    pub fn metered(pace: PaceMiddleware, server: &Server) -> Self {
         let account = server.account.clone();
         let sign_in = move |mut request: Request| {
             if request.headers().contains_key("authorization") {
@@ -80,22 +80,22 @@ impl Client {
         Self::new(pace, router.layer(server.meter.layer()).layer(map_request(sign_in)))
     }
 
-    fn post(&self, path: &str) -> RequestBuilder {
+    pub fn post(&self, path: &str) -> RequestBuilder {
         self.0.post(format!("http://127.0.0.1{path}")).bearer_auth("token")
     }
 
     /// The times and statuses of the requests that had this method.
-    fn log(&self, method: Method) -> Vec<(u128, u16)> {
+    pub fn log(&self, method: Method) -> Vec<(u128, u16)> {
         let log = self.1.log.lock().unwrap();
         log.iter().filter(|it| it.1 == method).map(|it| (it.0, it.2)).collect()
     }
 }
 
-async fn status(request: RequestBuilder) -> u16 {
+pub async fn status(request: RequestBuilder) -> u16 {
     request.send().await.unwrap().status().as_u16()
 }
 
-fn streamed(text: String) -> reqwest::Body {
+pub fn streamed(text: String) -> reqwest::Body {
     reqwest::Body::wrap(StreamBody::new(stream::iter([Ok::<_, Infallible>(Frame::data(
         Bytes::from(text),
     ))])))
@@ -208,7 +208,7 @@ async fn with_a_margin_it_still_asks_first() {
 }
 
 /// A server with no budget, which gives these answers with `Retry-After: wait`, and then 200s.
-fn untold(statuses: &[u16], wait: &'static str) -> Router {
+pub fn untold(statuses: &[u16], wait: &'static str) -> Router {
     let statuses = Arc::new(Mutex::new(Vec::from(statuses).into_iter()));
     let answer = async move || {
         let status = StatusCode::from_u16(statuses.lock().unwrap().next().unwrap_or(200));
@@ -218,11 +218,11 @@ fn untold(statuses: &[u16], wait: &'static str) -> Router {
 }
 
 #[tokio::test(start_paused = true)]
-async fn with_no_budget_it_honours_retry_after_then_goes_one_at_a_time_until_one_succeeds() {
+async fn with_no_budget_it_honours_retry_after_then_resends_one_at_a_time() {
     let client = Client::new(PaceMiddleware::new(), untold(&[429; 4], "5"));
     assert_eq!(join_all((0..3).map(|_| status(client.post(CREATE)))).await, [200; 3]);
     let refused = [(10, 429), (10, 429), (10, 429), (5_020, 429)];
-    let admitted = [(10_030, 200), (10_040, 200), (10_040, 200)];
+    let admitted = [(10_030, 200), (10_040, 200), (10_050, 200)];
     assert_eq!(client.log(Method::POST), [&refused[..], &admitted].concat());
 }
 

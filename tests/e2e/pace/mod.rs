@@ -4,6 +4,7 @@ mod chat_bot;
 mod import;
 mod import_pds;
 mod middleware;
+mod other_servers;
 mod property;
 mod virtual_time;
 

@@ -2,34 +2,40 @@
 
 mod origin;
 mod price;
-mod refusal;
+mod response;
 
 use std::{
     collections::HashMap,
+    future::poll_fn,
     sync::{Arc, Mutex},
-    time::Duration,
+    task::Poll,
+    time::{Duration, SystemTime},
 };
 
-use http::Extensions;
+use didbot_budget::{Budget, Call};
+use http::{Extensions, StatusCode};
 use reqwest::{Request, Response};
 use reqwest_middleware::{Error, Middleware, Next, Result};
+use tokio::time::sleep;
 
-use self::{origin::Origin, refusal::Refusal};
-use crate::{Call, Pacer, lock};
+use self::origin::Origin;
+use crate::{
+    driver::micros,
+    error::PaceError,
+    pacer::Pacer,
+    schedule::{Charge, RateLimit},
+    slot::{PendingSlot, Slot},
+    util::lock,
+    wait::{Wait, WaitHook, WaitOptions},
+};
 
-/// Paces the requests of one account. Clones share their bookings.
-///
-/// It asks each server for its budget before the first request to it, before the first that is
-/// metered, and after a refusal. A request that can never fit fails with a
-/// [`PaceError`](crate::PaceError), and is not sent.
-///
-/// It resends only after a 429, which did nothing, and never a body that was streamed or a request
-/// that carries a `DPoP` proof. Their 429 is returned, as is one that tells a wait of over a day.
-///
-/// With a server that tells no budget it honours `Retry-After`, then goes one request at a time
-/// until one is not refused.
-///
-/// Add it before whatever signs requests, because tokens and proofs expire during a long wait.
+/// The longest wait of a refusal that is waited out. It is the longest window of a stock PDS.
+const MAX_RETRY_AFTER: Duration = Duration::from_hours(24);
+const MAX_BACKOFF: Duration = Duration::from_mins(1);
+/// How often the budget is fetched while a request waits on an estimate.
+const REFRESH_INTERVAL: Duration = Duration::from_mins(1);
+
+/// Paces the requests of one account. Clones share all their state.
 ///
 /// ```
 /// # use didbot_pace::PaceMiddleware;
@@ -37,31 +43,73 @@ use crate::{Call, Pacer, lock};
 ///     .with(PaceMiddleware::new())
 ///     .build();
 /// ```
+///
+/// It fetches each server's budget, and holds each request until the budget has room for it. A
+/// request that can never fit fails with a [`PaceError`], and is not sent. A server that tells no
+/// budget is paced by its `RateLimit-*` headers and its refusals.
+///
+/// It resends a request only after a 429, which means that the request did nothing. It returns the
+/// 429 if the body was streamed, the request carries a `DPoP` proof, or the wait is over a day.
+///
+/// Add it before whatever signs requests, because tokens and proofs expire during a long wait.
 #[derive(Clone, Debug)]
 pub struct PaceMiddleware {
-    shared: Option<Pacer>,
+    pacer: Option<Pacer>,
     margin: Option<Duration>,
+    wait_options: WaitOptions,
+    budget_path: Option<String>,
     max_resends: u32,
     origins: Arc<Mutex<HashMap<String, Arc<Origin>>>>,
 }
 
 impl PaceMiddleware {
-    /// Paces by the budget that the server tells.
+    /// Paces by what each server tells.
     pub fn new() -> Self {
-        Self { shared: None, margin: None, max_resends: 8, origins: Arc::default() }
+        let (pacer, margin, wait_options, budget_path, origins) = Default::default();
+        Self { pacer, margin, wait_options, budget_path, max_resends: 8, origins }
     }
 
-    /// Books with `pacer`, to share it with other code. The server is not asked for the budget until
-    /// it refuses a request: that of `pacer` prices every one, so use the client for that one server.
+    /// Charges requests to `pacer`, to share it with other code. Its budget prices every request,
+    /// so use the client for one server only. The budget is not fetched before the first request.
     #[must_use]
     pub fn with_pacer(self, pacer: Pacer) -> Self {
-        Self { shared: Some(pacer), origins: Arc::default(), ..self }
+        Self { pacer: Some(pacer), origins: Arc::default(), ..self }
+    }
+
+    /// Sets the path at which servers tell their budget: `/xrpc/_budget` unless set.
+    ///
+    /// ```
+    /// # use didbot_pace::PaceMiddleware;
+    /// let pace = PaceMiddleware::new().with_budget_path("/v1/usage");
+    /// ```
+    #[must_use]
+    pub fn with_budget_path(self, path: impl Into<String>) -> Self {
+        Self { budget_path: Some(path.into()), origins: Arc::default(), ..self }
     }
 
     /// Sets the margin of its pacers, as [`Pacer::with_margin`] does.
     #[must_use]
     pub fn with_margin(self, margin: Duration) -> Self {
         Self { margin: Some(margin), origins: Arc::default(), ..self }
+    }
+
+    /// Bounds the time from a request's start to its last sending. A request that would wait longer
+    /// fails with a [`PaceError`]. If it is a 429 that tells the longer wait, that is returned.
+    #[must_use]
+    pub fn with_max_wait(mut self, max_wait: Duration) -> Self {
+        self.wait_options.max_wait = Some(max_wait);
+        Self { origins: Arc::default(), ..self }
+    }
+
+    /// Calls `hook` when a request begins a wait of at least `threshold`, as [`Pacer::on_wait`] does.
+    #[must_use]
+    pub fn on_wait(
+        mut self,
+        threshold: Duration,
+        hook: impl Fn(&Wait) + Send + Sync + 'static,
+    ) -> Self {
+        self.wait_options.hook = Some(WaitHook { threshold, call: Arc::new(hook) });
+        Self { origins: Arc::default(), ..self }
     }
 
     /// Sets how often one request is resent before its 429 is returned: 8 unless set.
@@ -72,8 +120,20 @@ impl PaceMiddleware {
 
     fn origin(&self, request: &Request) -> Arc<Origin> {
         let name = request.url().origin().ascii_serialization();
-        let new = || Arc::new(Origin::new(self.shared.clone(), self.margin));
+        let new = || {
+            let configure = |pacer| self.configure(pacer);
+            Arc::new(Origin::new(self.pacer.clone(), self.budget_path.clone(), configure))
+        };
         lock(&self.origins).entry(name).or_insert_with(new).clone()
+    }
+
+    /// Gives `pacer` our options. Where we have none, those of the app's own pacer hold.
+    fn configure(&self, pacer: Pacer) -> Pacer {
+        let theirs = self.pacer.as_ref().map(|it| it.0.wait_options().clone()).unwrap_or_default();
+        let WaitOptions { max_wait, hook } = self.wait_options.clone();
+        *pacer.0.wait_options() =
+            WaitOptions { max_wait: max_wait.or(theirs.max_wait), hook: hook.or(theirs.hook) };
+        self.margin.into_iter().fold(pacer, Pacer::with_margin)
     }
 }
 
@@ -92,32 +152,97 @@ impl Middleware for PaceMiddleware {
         next: Next<'_>,
     ) -> Result<Response> {
         let origin = self.origin(&request);
-        let (mut ticket, mut resends) = (None, 0);
+        let (mut pending, mut refusals) = (PendingSlot::new(&origin.metered.0), 0);
         loop {
-            origin.learn(&request, extensions, next.clone()).await;
-            let (pacer, call) = match price::price(&origin.metered.budget(), &mut request).await? {
-                Some(call) => (&origin.metered, call),
-                None => (&origin.unmetered, Call::new("")),
-            };
-            // A request that is resent keeps its place, so that writes keep their order.
-            let ticket = *ticket.get_or_insert_with(|| origin.metered.ticket());
-            let slot = pacer.slot_for(ticket, &call).await;
-            // The limit that it does not fit may have been raised since it was told.
-            let _slot = slot.inspect_err(|_| origin.doubt()).map_err(Error::middleware)?;
+            origin.refresh(&request, extensions, next.clone()).await;
+            let budget = origin.metered.budget();
+            let call = price::price(&budget, &mut request).await?;
+            let charge = price::header_charge(call.as_ref(), &request);
+            let pacer = if call.is_some() { &origin.metered } else { &origin.unmetered };
+            let call = call.unwrap_or_else(|| Call::new(""));
 
-            let may_resend = resends < self.max_resends && !request.headers().contains_key("dpop");
-            let spare = may_resend.then(|| request.try_clone()).flatten();
+            pending.move_to(&pacer.0);
+            let slot = match slot_or_refresh(&mut pending, &call, &charge).await {
+                Some(Ok(slot)) => slot,
+                // In both cases the server may allow more by now than the budget says.
+                Some(Err(error)) => {
+                    origin.mark_stale();
+                    return Err(Error::middleware(error));
+                }
+                None => {
+                    origin.mark_stale();
+                    continue;
+                }
+            };
+
+            let may_resend = refusals < self.max_resends && !request.headers().contains_key("dpop");
+            let copy = may_resend.then(|| request.try_clone()).flatten();
             let response = next.clone().run(request, extensions).await?;
-            let Some(Refusal { limit, wait }) = Refusal::read(&response) else {
+            let (status, headers, now) = (response.status(), response.headers(), SystemTime::now());
+            if status != StatusCode::TOO_MANY_REQUESTS {
+                let told = response::rate_limit(headers, now).filter(|it| !is_in(&budget, it));
+                // An error may have been answered before the server's limiter saw the request.
+                if told.is_some() || status.is_success() {
+                    slot.finish(told);
+                }
+                return Ok(response);
+            }
+
+            let wait = wait_after(refusals, response::retry_after(headers, now));
+            if wait > MAX_RETRY_AFTER {
+                return Ok(response);
+            }
+            let limit = response::limit_name(headers);
+            pacer.0.with(|it, now| it.refused(&call, Some(&charge), limit, micros(wait), now));
+            // A refusal with no name has emptied our buckets, though it may not be the meter's.
+            if limit.is_some() || pacer.budget().ops().is_some() {
+                origin.mark_stale();
+            }
+            let Some(copy) = copy.filter(|_| pending.has_time_for(wait)) else {
                 return Ok(response);
             };
-            pacer.limited(&call, limit, wait);
-            // A refusal with no name empties the buckets on our books, though it may be another's.
-            if limit.is_some() || pacer.budget().ops().is_some() {
-                origin.doubt();
-            }
-            let Some(spare) = spare else { return Ok(response) };
-            (request, resends) = (spare, resends + 1);
+            pending.requeue(&call, Some(&charge));
+            (request, refusals) = (copy, refusals + 1);
         }
+    }
+}
+
+/// Waits for a slot. Returns `None`, and stays queued, if it is time to fetch the budget again.
+async fn slot_or_refresh(
+    pending: &mut PendingSlot,
+    call: &Call,
+    charge: &Charge,
+) -> Option<std::result::Result<Slot, PaceError>> {
+    let mut timer = None;
+    poll_fn(|cx| match pending.poll(cx, call, Some(charge)) {
+        Poll::Pending if pending.waits_on_estimate() => {
+            let timer = timer.get_or_insert_with(|| Box::pin(sleep(REFRESH_INTERVAL)));
+            timer.as_mut().poll(cx).map(|()| None)
+        }
+        slot => slot.map(Some),
+    })
+    .await
+}
+
+/// Whether headers tell of a limit that `budget` tells more exactly. Any other is that of a server
+/// behind the meter, such as a PDS's own.
+fn is_in(budget: &Budget, told: &RateLimit) -> bool {
+    let bursts = budget.ops().into_iter().chain(budget.bytes()).map(|bucket| bucket.burst());
+    bursts.chain(budget.named_limits().map(|it| it.capacity())).any(|it| it == told.limit)
+}
+
+/// How long to wait after a 429, given how often the request was refused before.
+///
+/// The wait that is told is believed twice. If none is told, or it has not helped, the request
+/// backs off exponentially from one second, with jitter to keep processes apart.
+fn wait_after(refusals: u32, told: Option<Duration>) -> Duration {
+    let backoff = |doublings| {
+        let base = Duration::from_secs(2u64.saturating_pow(doublings)).min(MAX_BACKOFF);
+        base.mul_f64(1.0 + fastrand::f64() / 2.0)
+    };
+    match told.filter(|told| !told.is_zero()) {
+        None => backoff(refusals),
+        Some(told) if refusals < 2 => told,
+        Some(told) => told.max(backoff(refusals - 2)),
     }
 }

@@ -2,13 +2,15 @@
 
 use std::io;
 
+use didbot_budget::{Budget, Call};
 use http::header::CONTENT_LENGTH;
 use http_body::Body as _;
 use http_body_util::{BodyExt, Limited};
 use reqwest::Request;
 use reqwest_middleware::{Error, Result};
+use serde::Deserialize;
 
-use crate::{Budget, Call};
+use crate::schedule::Charge;
 
 /// The call that `request` makes, or `None` if it is not metered. Like the server, this reads a
 /// streamed body first, up to its route's limit, if its price cannot be known otherwise.
@@ -23,7 +25,7 @@ pub(super) async fn price(budget: &Budget, request: &mut Request) -> Result<Opti
         return Ok(Some(call));
     };
     let length = body.size_hint().exact().or(declared);
-    let is_priced_unread = length.is_some() && route.max_batch_writes.is_none();
+    let is_priced_unread = length.is_some() && !route.reads_body();
     let has_limit = budget.is_enforced() && max_bytes < u64::MAX;
     if body.as_bytes().is_none() && !is_priced_unread && has_limit {
         let limited = Limited::new(&mut *body, max_bytes.try_into().unwrap_or(usize::MAX));
@@ -40,4 +42,48 @@ pub(super) async fn price(budget: &Budget, request: &mut Request) -> Result<Opti
     // A batch that cannot be counted goes as one op, for the server to say what is wrong with it.
     let priced = budget.price(request.method().as_str(), request.url().path(), bytes);
     Ok(priced.unwrap_or_else(|_| Some(call.with_bytes(bytes.len() as u64))))
+}
+
+/// What `request` is assumed to spend of a limit that is told only in response headers.
+///
+/// A stock PDS counts all record writes together, in points: 3 for a create, 2 for an update and
+/// 1 for a delete. Any other request is 1 point, and is counted with the others to its endpoint.
+pub(super) fn header_charge(call: Option<&Call>, request: &Request) -> Charge {
+    let points = match call.map(Call::name) {
+        Some("createRecord") => 3,
+        Some("putRecord") => 2,
+        Some("deleteRecord") => 1,
+        Some("applyWrites") => batch_points(request).unwrap_or(1).max(1),
+        Some(route) => return Charge::for_headers(route, 1),
+        None => return Charge::for_headers(&endpoint(request), 1),
+    };
+    Charge::for_headers("record writes", points)
+}
+
+fn batch_points(request: &Request) -> Option<u64> {
+    #[derive(Deserialize)]
+    struct Batch {
+        writes: Vec<Write>,
+    }
+    #[derive(Deserialize)]
+    struct Write {
+        #[serde(default, rename = "$type")]
+        kind: String,
+    }
+
+    let batch: Batch = serde_json::from_slice(request.body()?.as_bytes()?).ok()?;
+    let points = |write: &Write| match write.kind.rsplit('#').next() {
+        Some("create") => 3,
+        Some("update") => 2,
+        _ => 1,
+    };
+    Some(batch.writes.iter().map(points).sum())
+}
+
+/// The method and path of a request. A segment with a digit is taken for an id, and left out.
+fn endpoint(request: &Request) -> String {
+    let segments = request.url().path().split('/');
+    let segments =
+        segments.map(|it| if it.contains(|c: char| c.is_ascii_digit()) { "*" } else { it });
+    format!("{} {}", request.method(), Vec::from_iter(segments).join("/"))
 }

@@ -43,11 +43,16 @@ impl Run {
                 let waker = Arc::new(Task(task, run.due.clone())).into();
                 run.asks += 1;
                 run.timers.remove(&task);
-                match schedule.ask(Ticket(task as u64), call, &waker, run.now).unwrap() {
-                    Turn::Go(_) => drop(left.remove(&task)),
-                    Turn::Wait(until) => run.timers.extend(until.map(|until| (task, until))),
+                match schedule.ask(CallId(task as u64), call, None, &waker, run.now).unwrap() {
+                    Decision::Send(receipt) => {
+                        left.remove(&task);
+                        schedule.finish(receipt, run.now);
+                    }
+                    Decision::Wait { until, .. } => {
+                        run.timers.extend(until.map(|until| (task, until)))
+                    }
                 }
-                schedule.woken.drain(..).for_each(Waker::wake);
+                schedule.to_wake.drain(..).for_each(Waker::wake);
             }
         }
         run
@@ -88,10 +93,11 @@ fn memory_is_given_back_once_scopes_are_idle() {
     let budget = Budget::builder().window("channel", window).build().unwrap();
     let mut schedule = Schedule::new(budget, 0, 0);
     let run = Run::to_end(&mut schedule, &lines(2_000, |n| n / 2));
-    assert!(schedule.gates.capacity() >= 1_000);
+    assert!(schedule.counters.capacity() >= 1_000);
 
-    let turn = schedule.ask(Ticket(2_000), &lines(1, |n| n)[0], Waker::noop(), run.now + SECOND);
-    assert_eq!(turn.unwrap(), Turn::Go(None));
+    let (call, later) = (&lines(1, |n| n)[0], run.now + SECOND);
+    let decision = schedule.ask(CallId(2_000), call, None, Waker::noop(), later);
+    assert!(matches!(decision, Ok(Decision::Send(_))));
     assert!(schedule.waiters.is_empty());
-    assert!(schedule.gates.capacity() + schedule.lanes.capacity() < 200);
+    assert!(schedule.counters.capacity() + schedule.queues.capacity() < 200);
 }

@@ -1,57 +1,76 @@
-//! A call that waits, and what has stopped it so far.
+//! A call that waits, and the counters that have blocked it so far.
 
 use std::{slice, task::Waker};
 
 use didbot_budget::{Budget, Call};
 
-use super::need::{Key, Need, check, needs};
-use crate::PaceError;
+use super::charge::{Charge, Key, checked_charges};
+use crate::error::PaceError;
 
-/// Two streams of calls can keep two gates from ever being open at once. A call that later ones
-/// have beaten to this many gates in a row stands at all that have stopped it, until it goes.
-const PATIENCE: u32 = 4;
+/// A call that needs two counters could starve: while it waits at one, later calls empty the
+/// other. Once it has been overtaken this many times in a row, it waits at both.
+const MAX_OVERTAKES: u32 = 4;
 
 #[derive(Debug)]
 pub(super) struct Waiter {
     pub(super) call: Call,
+    pub(super) headers: Option<Charge>,
     pub(super) waker: Waker,
-    pub(super) needs: Vec<Need>,
-    lane: Vec<Key>,
-    /// The gate that stopped it last, as a place in `needs`.
-    stopped_at: Option<usize>,
-    /// Counts towards [`PATIENCE`].
-    beaten: u32,
+    pub(super) charges: Vec<Charge>,
+    /// Every counter that has blocked it, sorted.
+    blockers: Vec<Key>,
+    /// The index of the charge that blocked it last.
+    blocked_at: Option<usize>,
+    overtakes: u32,
 }
 
 impl Waiter {
-    /// Boxed, so that a long queue's tree stays small.
-    pub(super) fn new(budget: &Budget, call: &Call, waker: &Waker) -> Result<Box<Self>, PaceError> {
-        check(budget, call)?;
-        let (call, waker, needs) = (call.clone(), waker.clone(), needs(budget, call));
-        Ok(Box::new(Self { call, waker, needs, lane: Vec::new(), stopped_at: None, beaten: 0 }))
+    /// Boxed, so that the tree that holds many waiters stays small.
+    pub(super) fn new(
+        budget: &Budget,
+        call: &Call,
+        headers: Option<&Charge>,
+        waker: &Waker,
+    ) -> Result<Box<Self>, PaceError> {
+        Ok(Box::new(Self {
+            charges: checked_charges(budget, call, headers)?,
+            call: call.clone(),
+            headers: headers.cloned(),
+            waker: waker.clone(),
+            blockers: Vec::new(),
+            blocked_at: None,
+            overtakes: 0,
+        }))
     }
 
-    /// Notes that the gate of its need `at` stopped it, and whether a later call has passed there.
-    pub(super) fn stop(&mut self, at: usize, is_beaten: bool) {
-        if self.stopped_at.replace(at) != Some(at) {
-            self.beaten = if is_beaten { self.beaten.saturating_add(1) } else { 0 };
+    /// Notes that the charge at `index` blocked it, and whether a later call spent that counter.
+    pub(super) fn block(&mut self, index: usize, is_overtaken: bool) {
+        if self.blocked_at.replace(index) != Some(index) {
+            self.overtakes = if is_overtaken { self.overtakes.saturating_add(1) } else { 0 };
         }
-        let key = &self.needs[at].key;
-        if let Err(place) = self.lane.binary_search(key) {
-            self.lane.insert(place, key.clone());
+        let key = &self.charges[index].key;
+        if let Err(position) = self.blockers.binary_search(key) {
+            self.blockers.insert(position, key.clone());
         }
     }
 
-    /// The gates that have stopped it, sorted.
-    pub(super) fn lane(&self) -> &[Key] {
-        &self.lane
+    /// The counter that blocked it last.
+    pub(super) fn blocker(&self) -> &Key {
+        &self.charges[self.blocked_at.unwrap_or(0)].key
     }
 
-    /// The gates at which it lets no later call pass.
-    pub(super) fn stands(&self) -> &[Key] {
-        match self.stopped_at {
-            Some(at) if self.beaten < PATIENCE => slice::from_ref(&self.needs[at].key),
-            _ => &self.lane,
+    /// The name of its queue.
+    pub(super) fn queue(&self) -> &[Key] {
+        &self.blockers
+    }
+
+    /// The counters at which no later call may pass it.
+    pub(super) fn waits_at(&self) -> &[Key] {
+        match self.blocked_at {
+            Some(index) if self.overtakes < MAX_OVERTAKES => {
+                slice::from_ref(&self.charges[index].key)
+            }
+            _ => &self.blockers,
         }
     }
 }

@@ -116,3 +116,21 @@ async fn a_wait_of_over_a_year_is_an_error_that_names_the_limit() {
     let error = pacer.slot(&write(1)).await.unwrap_err();
     assert_eq!(error.to_string(), "the call would have to wait over a year for the limit `once`");
 }
+
+#[tokio::test(start_paused = true)]
+async fn what_was_spent_stays_spent_when_a_bucket_goes_from_hours_to_days() {
+    let pacer = pacer(json!({"buckets": {"b": {"perHour": 3600, "burst": 10}}}));
+    wait(&pacer, &write(10)).await;
+    pacer.update(budget(json!({"buckets": {"b": {"perDay": 8640, "burst": 10}}})));
+    assert_eq!(wait(&pacer, &write(2)).await, 20_000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_another_limit_refused_spends_a_quota_only_once() {
+    let mut told = ten_ops(10);
+    told["windows"] = json!({"daily": {"unit": "ops", "limit": 5, "periodMs": 86_400_000}});
+    let pacer = pacer(told);
+    wait(&pacer, &write(5)).await;
+    pacer.limited(&write(5), Some("ops"), Duration::from_secs(3));
+    assert_eq!(wait(&pacer, &write(5)).await, 3_000);
+}

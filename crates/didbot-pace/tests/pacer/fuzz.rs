@@ -21,7 +21,12 @@ fn sound() -> Value {
             "send": {"method": "POST", "path": "/c/{c}", "ops": 1, "maxBytes": 40},
             "ping": {"path": "/ping", "ops": 0, "countBytes": false},
         },
+        "buckets": {
+            "own": {"unit": "ops", "perDay": 86400, "burst": 4, "remaining": 1},
+            "host": {"unit": "bytes", "shared": true, "perHour": 3600, "burst": 90, "remaining": 9},
+        },
         "windows": {
+            "quota": {"unit": "bytes", "limit": 200, "periodMs": 3000, "remaining": 100},
             "lines": {"limit": 2, "periodMs": 1000, "scope": "c", "routes": ["send"]},
             "all": {"limit": 3, "periodMs": 5000, "routes": ["send", "ping", "applyWrites"]},
         },

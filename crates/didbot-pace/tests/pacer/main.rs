@@ -7,6 +7,7 @@ mod fuzz;
 mod newest;
 mod order;
 mod refusals;
+mod waits;
 
 use std::time::Duration;
 
