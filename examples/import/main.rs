@@ -5,29 +5,20 @@
 //! ```
 
 mod batches;
+mod display;
+mod input;
 mod pds;
 mod progress;
 mod records;
 
-use std::{
-    env, fmt,
-    path::PathBuf,
-    process::ExitCode,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{env, path::PathBuf, process::ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use didbot_pace::Pacer;
-use humantime::format_duration;
-use indicatif::{ProgressBar, ProgressState, ProgressStyle};
+use indicatif::ProgressBar;
 use reqwest::Url;
 
-use crate::{pds::Pds, progress::Progress};
+use crate::{input::Input, pds::Pds, progress::Progress};
 
 /// Imports records into a PDS, paced to its budget. The password is read from PDS_PASSWORD.
 ///
@@ -35,7 +26,7 @@ use crate::{pds::Pds, progress::Progress};
 #[derive(Parser)]
 #[command(name = "import")]
 struct Args {
-    /// A JSON Lines file: one record a line, whose `$type` is its collection
+    /// A JSON Lines file, or - for standard input: one record a line, whose `$type` is its collection
     file: PathBuf,
     /// The PDS, such as https://pds.example
     #[arg(long, value_name = "URL")]
@@ -43,7 +34,7 @@ struct Args {
     /// The account's handle or DID
     #[arg(long)]
     account: String,
-    /// Where to note how far the import has come [default: FILE.progress]
+    /// Where to note how far the import has come [default: FILE.progress; required for a pipe]
     #[arg(long, value_name = "PATH")]
     progress: Option<PathBuf>,
     /// Only say how long the import will take
@@ -59,66 +50,75 @@ async fn main() -> ExitCode {
 }
 
 async fn import(Args { file, pds, account, progress, dry_run }: Args) -> Result<()> {
-    records::read(&file)?.try_for_each(|record| record.map(drop))?;
+    ensure!(
+        progress.is_some() || !Input::is_pipe(&file),
+        "{} is a pipe, so say with --progress PATH where to note how far the import has come",
+        file.display(),
+    );
+    let path = progress.unwrap_or_else(|| file.with_added_extension("progress"));
+    let input = Input::new(file)?;
+    records::read(&input)?.try_for_each(|record| record.map(drop))?;
 
     let password = env::var("PDS_PASSWORD").context("set PDS_PASSWORD to an app password")?;
-    let pds = Pds::log_in(pds, &account, &password).await?;
-    let path = progress.unwrap_or_else(|| file.with_added_extension("progress"));
+    let bar = ProgressBar::hidden();
+    let announce = {
+        let bar = bar.downgrade();
+        move |wait: &_| bar.upgrade().iter().for_each(|bar| display::announce(bar, wait))
+    };
+    let pds = Pds::log_in(pds, &account, &password, announce).await?;
     let mut progress = Progress::load(path, &pds.did)?;
-    progress.catch_up(&file, &pds).await?;
+    progress.catch_up(&input, &pds).await?;
 
-    let budget = pds.pacer.budget();
-    let (mut ops, mut bytes) = (0, 0);
-    for batch in batches::pack(&file, &progress, &budget)? {
+    let (done_before, mut records, mut calls) = (progress.records(), 0, Vec::new());
+    for batch in batches::pack(&input, &progress, &pds.pacer, u64::MAX)? {
         let batch = batch?;
-        ops += batch.records;
-        bytes += batch.body.len() as u64;
+        records += batch.records;
+        calls.push(batch.call);
     }
-    let time = match budget.ops() {
-        Some(_) => format!("at least {}", time_left(&pds.pacer, ops, bytes)),
+    let time = match pds.pacer.budget().ops() {
+        Some(_) => format!("at least {}", display::time_for(&pds.pacer, &calls)?),
         None => "as fast as the server takes them, since it tells no rate".into(),
     };
-    println!("{ops} records to import ({} done before): {time}", progress.records());
+    println!("{records} records to import ({done_before} done before): {time}");
     if dry_run {
         return Ok(());
     }
 
     progress.save()?;
-    let bytes_left = Arc::new(AtomicU64::new(bytes));
-    let bar = bar(&pds.pacer, ops, &bytes_left)?;
-    for batch in batches::pack(&file, &progress, &budget)? {
-        let batch = batch?;
-        bytes = bytes.saturating_sub(batch.body.len() as u64);
-        if let Err(error) = pds.apply_writes(batch.body).await {
-            // The answer may have been lost, or a run that was killed may have sent it just before.
-            if !progress.finds(&batch.last, &pds).await.unwrap_or(false) {
-                bar.abandon();
-                let lines = format!("lines {} to {}", batch.first_line, batch.last.line);
-                return Err(error.context(format!("stopped at {lines}; run again to go on")));
-            }
-        }
-        progress.pass(&batch.last);
-        progress.save()?;
-        bytes_left.store(bytes, Relaxed);
-        bar.inc(batch.records);
-    }
+    display::show(&bar, &pds.pacer, calls)?;
+    write(&input, &mut progress, &pds, &bar).await.inspect_err(|_| bar.abandon())?;
     bar.finish_and_clear();
-    println!("imported {ops} records");
+    let imported = progress.records() - done_before;
+    ensure!(imported >= records, "the file ended after {imported} records: it has changed");
+    println!("imported {imported} records");
     Ok(())
 }
 
-fn time_left(pacer: &Pacer, ops: u64, bytes: u64) -> impl fmt::Display + use<> {
-    format_duration(Duration::from_secs(pacer.estimate(ops, bytes).as_secs_f64().round() as u64))
-}
-
-fn bar(pacer: &Pacer, records: u64, bytes_left: &Arc<AtomicU64>) -> Result<ProgressBar> {
-    let (pacer, bytes_left) = (pacer.clone(), bytes_left.clone());
-    let left = move |state: &ProgressState, out: &mut dyn fmt::Write| {
-        let ops = records.saturating_sub(state.pos());
-        let _ = write!(out, "{}", time_left(&pacer, ops, bytes_left.load(Relaxed)));
-    };
-    let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len}, {left} left")?;
-    let bar = ProgressBar::new(records).with_style(style.with_key("left", left));
-    bar.enable_steady_tick(Duration::from_secs(1));
-    Ok(bar)
+/// Writes the records that `progress` has not passed.
+///
+/// A PDS that rejects a batch does not say which record is at fault. So the batches are halved
+/// until one record is rejected alone, and all before it are written.
+async fn write(input: &Input, progress: &mut Progress, pds: &Pds, bar: &ProgressBar) -> Result<()> {
+    let mut batches = batches::pack(input, progress, &pds.pacer, u64::MAX)?;
+    while let Some(batch) = batches.next().transpose()? {
+        // The answer may have been lost, or a run that was killed may have sent it just before.
+        if let Err(error) = pds.apply_writes(batch.body).await
+            && !progress.finds(&batch.last, pds).await.unwrap_or(false)
+        {
+            let (first, last) = (batch.first_line, batch.last.line);
+            if !pds::is_invalid(&error) {
+                let stopped = format!("stopped at lines {first} to {last}; run again to go on");
+                return Err(error.context(stopped));
+            } else if batch.records == 1 {
+                let stopped = format!("stopped at line {first}; mend it and run again to go on");
+                return Err(error.context(stopped));
+            }
+            batches = batches::pack(input, progress, &pds.pacer, batch.records.div_ceil(2))?;
+            continue;
+        }
+        progress.pass(&batch.last);
+        progress.save()?;
+        bar.inc(batch.records);
+    }
+    Ok(())
 }

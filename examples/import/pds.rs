@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use didbot_pace::{Budget, PaceMiddleware, Pacer};
+use didbot_pace::{Budget, PaceMiddleware, Pacer, Wait};
 use http::{Extensions, StatusCode, header};
 use reqwest::{Client, Request, Response, Url};
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Error, Middleware, Next};
@@ -13,6 +13,8 @@ use tokio::sync::Mutex;
 
 /// A batch is charged once all of it has arrived, and that may take a while.
 const MARGIN: Duration = Duration::from_secs(2);
+/// A wait from this length on is announced.
+const LONG_WAIT: Duration = Duration::from_secs(30);
 const TIMEOUT: Duration = Duration::from_mins(5);
 
 pub(crate) struct Pds {
@@ -23,7 +25,12 @@ pub(crate) struct Pds {
 }
 
 impl Pds {
-    pub(crate) async fn log_in(url: Url, account: &str, password: &str) -> Result<Self> {
+    pub(crate) async fn log_in(
+        url: Url,
+        account: &str,
+        password: &str,
+        on_wait: impl Fn(&Wait) + Send + Sync + 'static,
+    ) -> Result<Self> {
         let http = Client::builder().timeout(TIMEOUT).build()?;
         let login = http.post(url.join("/xrpc/com.atproto.server.createSession")?);
         let login = login.json(&json!({"identifier": account, "password": password}));
@@ -41,7 +48,7 @@ impl Pds {
         let signer = Signer { http: http.clone(), refresh, session: Mutex::new(session) };
         // The pacer goes first: a token may expire while a request waits for its turn.
         let client = ClientBuilder::new(http)
-            .with(PaceMiddleware::new().with_pacer(pacer.clone()))
+            .with(PaceMiddleware::new().with_pacer(pacer.clone()).on_wait(LONG_WAIT, on_wait))
             .with(signer)
             .build();
         Ok(Self { did, pacer, url, client })
@@ -114,6 +121,8 @@ impl Middleware for Signer {
 #[derive(Debug, Deserialize, thiserror::Error)]
 #[error("the PDS answered {error}: {message}")]
 struct Failure {
+    #[serde(skip)]
+    status: StatusCode,
     error: String,
     #[serde(default)]
     message: String,
@@ -121,9 +130,16 @@ struct Failure {
 
 impl Failure {
     fn read(status: StatusCode, body: &[u8]) -> Self {
-        let other = |_| Self { error: status.to_string(), message: "not an XRPC error".into() };
-        serde_json::from_slice(body).unwrap_or_else(other)
+        let other =
+            |_| Self { status, error: status.to_string(), message: "not an XRPC error".into() };
+        Self { status, ..serde_json::from_slice(body).unwrap_or_else(other) }
     }
+}
+
+/// Whether the PDS rejected a write for what is in it.
+pub(crate) fn is_invalid(error: &anyhow::Error) -> bool {
+    let statuses = [StatusCode::BAD_REQUEST, StatusCode::PAYLOAD_TOO_LARGE];
+    error.downcast_ref::<Failure>().is_some_and(|failure| statuses.contains(&failure.status))
 }
 
 async fn success(response: Response) -> Result<Response, Failure> {

@@ -7,7 +7,7 @@
 use std::{
     fs,
     io::{ErrorKind, Write},
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::SystemTime,
 };
 
@@ -15,6 +15,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    input::Input,
     pds::Pds,
     records::{self, Record},
 };
@@ -71,17 +72,17 @@ impl Progress {
         Ok(Self { path, ..noted })
     }
 
-    /// Checks that `file` still starts with what was imported, then passes the records that an
-    /// earlier run wrote but did not live to note.
-    pub(crate) async fn catch_up(&mut self, file: &Path, pds: &Pds) -> Result<()> {
-        let mut records = records::read(file)?;
+    /// Checks that `input` still starts with what was imported, then passes the records that an
+    /// earlier run wrote but was stopped before it could note.
+    pub(crate) async fn catch_up(&mut self, input: &Input, pds: &Pds) -> Result<()> {
+        let mut records = records::read(input)?;
         let last = records.by_ref().take(self.records.try_into()?).last().transpose()?;
         ensure!(
             last.map_or(0, |record| record.digest) == self.digest,
             "the first {} records of {} have changed since they were imported; put them back, or \
              remove {} to import the whole file again",
             self.records,
-            file.display(),
+            input.name.display(),
             self.path.display(),
         );
         while let Some(record) = records.next().transpose()?
@@ -96,7 +97,7 @@ impl Progress {
     pub(crate) async fn finds(&self, record: &Record, pds: &Pds) -> Result<bool> {
         let key = self.keys.of(record);
         let Some(held) = pds.record(&record.collection, &key).await? else { return Ok(false) };
-        // Only its texts, since a PDS may spell blobs, bytes and numbers in its own way.
+        // Only strings are compared, since a PDS may spell blobs, bytes and numbers in its own way.
         let mut fields = record.value.as_object().into_iter().flatten();
         ensure!(
             fields.all(|(name, value)| !value.is_string() || held[name] == *value),

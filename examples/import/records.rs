@@ -1,15 +1,15 @@
 //! Reads the file, a line at a time.
 
 use std::{
-    fs::File,
     io::{BufRead, BufReader, Read},
     iter,
-    path::Path,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use siphasher::sip::SipHasher13;
+
+use crate::input::Input;
 
 /// Far over any server's limit. It keeps a file with no line breaks out of memory.
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -18,16 +18,16 @@ pub(crate) struct Record {
     pub(crate) line: u64,
     /// How many records come before it.
     pub(crate) index: u64,
-    /// Of this record and all before it.
+    /// A hash of this record and all before it.
     pub(crate) digest: u64,
     pub(crate) collection: String,
     pub(crate) value: Value,
 }
 
 /// The records of a file. Blank lines are skipped.
-pub(crate) fn read(path: &Path) -> Result<impl Iterator<Item = Result<Record>> + use<>> {
-    let name = path.display().to_string();
-    let mut file = BufReader::new(File::open(path).with_context(|| format!("cannot open {name}"))?);
+pub(crate) fn read(input: &Input) -> Result<impl Iterator<Item = Result<Record>> + use<>> {
+    let name = input.name.display().to_string();
+    let mut file = BufReader::new(input.open()?);
     let (mut line, mut records, mut digest) = (0, 0.., 0);
     Ok(iter::from_fn(move || {
         let mut next = || loop {

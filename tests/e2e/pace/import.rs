@@ -2,8 +2,9 @@
 
 use std::{
     fs,
+    io::Write,
     path::PathBuf,
-    process::{Command, Output},
+    process::{Command, Output, Stdio},
     sync::{Arc, LazyLock, Mutex},
 };
 
@@ -41,9 +42,13 @@ impl Import {
     }
 
     pub fn command(&self) -> Command {
+        self.command_for("posts.jsonl")
+    }
+
+    fn command_for(&self, file: &str) -> Command {
         static PATH: LazyLock<PathBuf> = LazyLock::new(|| harness::built("import"));
         let mut command = Command::new(&*PATH);
-        command.args(["posts.jsonl", "--pds", &self.url, "--account", "user1.test"]);
+        command.args([file, "--pds", &self.url, "--account", "user1.test"]);
         command.current_dir(&self.dir).env_clear().env("PDS_PASSWORD", &self.password);
         command
     }
@@ -183,4 +188,42 @@ async fn a_bad_line_is_named_before_anything_is_sent() {
         assert!(error.contains("line 7") && error.contains(cause), "{error}");
     }
     assert!(pds.lock().unwrap().is_empty());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pipe_is_imported_once_it_has_a_place_for_its_progress() {
+    for name in ["-", "/dev/stdin", "/dev/fd/0"] {
+        let (url, pds) = flaky("").await;
+        let import = Import::new(&url, "", "");
+        let pipe = |count, args: &[&str]| {
+            let mut command = import.command_for(name);
+            command.args(args).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
+            let mut running = command.spawn().unwrap();
+            // It may have given its error already.
+            _ = running.stdin.take().unwrap().write_all(posts(count).as_bytes());
+            let Output { status, stderr, .. } = running.wait_with_output().unwrap();
+            (status.success(), String::from_utf8(stderr).unwrap())
+        };
+        let (succeeded, error) = pipe(3, &[]);
+        assert!(!succeeded && error.contains("is a pipe, so say with --progress"), "{error}");
+        for count in [3, 5] {
+            assert_eq!(pipe(count, &["--progress", "noted"]), (true, String::new()));
+            assert_each_once_in_order(&pds.lock().unwrap().concat(), count);
+        }
+    }
+}
+
+#[tokio::test]
+async fn it_goes_on_from_a_progress_file_of_the_first_release() {
+    let (url, pds) = flaky("").await;
+    let line =
+        |n| format!(r#"{{"$type":"{POST}","createdAt":"2020-01-01T00:00:00Z","text":"{n}"}}"#);
+    let import = Import::new(&url, "", &Vec::from_iter((0..5).map(line)).join("\n"));
+    fs::write(import.path("posts.jsonl.progress"), include_str!("import-0.1.0.progress")).unwrap();
+    assert!(import.run(&[]).await.unwrap().starts_with("2 records to import (3 done before)"));
+
+    let written = pds.lock().unwrap().concat();
+    let written = written.iter().map(|write| json!([write["value"]["text"], write["rkey"]]));
+    // The keys that the first release gives these two.
+    assert_eq!(Value::from_iter(written), json!([["3", "3n5ltzwbokdno"], ["4", "3n5ltzwbokeno"]]));
 }
