@@ -6,6 +6,7 @@ mod import_pds;
 mod middleware;
 mod other_servers;
 mod property;
+mod python;
 mod stock_pds;
 mod vectors;
 mod virtual_time;
