@@ -4,11 +4,13 @@ use std::{io, time::Duration};
 
 use axum::body::Body;
 use bytes::Bytes;
+use didbot_serve::write_meter::{Account, WriteMeter};
 use futures_util::{FutureExt, StreamExt, stream};
 use http::HeaderMap;
 use http_body::Frame;
 use http_body_util::StreamBody;
 use tokio::time::Instant;
+use tower::{Layer, ServiceExt, service_fn};
 
 use crate::harness::app::{App, MIB, batch, chunked, stalled, write};
 
@@ -165,4 +167,68 @@ async fn a_refused_body_is_discarded_for_at_most_64_mib_or_30_seconds() {
         app.send(head, Body::from_stream(endless)).await.refused(413, "PayloadTooLarge");
         assert_eq!(stream::poll_fn(|cx| pulled.poll_recv(cx)).count().await, chunks);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_body_within_the_limits_is_discarded_whole_unless_it_pauses_for_30_seconds() {
+    let app = App::new("limits.max_blob_bytes = '90 MiB'\nwrites.bytes_burst = '90 MiB'");
+    for (pause, chunks) in [(3, 90), (7, 42), (31, 0)] {
+        let (alive, mut pulled) = tokio::sync::mpsc::unbounded_channel();
+        let upload = stream::repeat(Bytes::from(vec![0; MIB])).take(90).then(move |chunk| {
+            let alive = alive.clone();
+            async move {
+                tokio::time::sleep(Duration::from_secs(pause)).await;
+                alive.send(()).map(|()| chunk)
+            }
+        });
+        let head = write("putRecord").header("content-length", 90 * MIB);
+        app.send(head, Body::from_stream(upload)).await.refused(413, "PayloadTooLarge");
+        assert_eq!(stream::poll_fn(|cx| pulled.poll_recv(cx)).count().await, chunks);
+    }
+}
+
+/// A write by `account` whose length is not stated.
+fn unsized_write(account: &str, body: Body) -> http::Request<Body> {
+    let mut request = write("putRecord").body(body).unwrap();
+    request.headers_mut().insert("x-account", account.parse().unwrap());
+    request
+}
+
+#[tokio::test]
+async fn all_accounts_share_max_buffered_bytes_and_a_small_body_always_passes() {
+    let app = App::new("limits.max_buffered_bytes = '3 MiB'\naccounts.exempt.exempt = true");
+    let send = |account, body| app.router.clone().oneshot(unsized_write(account, body));
+    let status = async |len| send("carol", chunked(vec![0; len])).await.unwrap().status();
+
+    let mut first = send("bob", stalled(vec![0; 2 * MIB])).boxed();
+    assert!((&mut first).now_or_never().is_none());
+    assert_eq!([status(MIB + 1).await, status(MIB).await], [503, 200]);
+
+    let mut second = send("exempt", stalled(vec![0; MIB])).boxed();
+    assert!((&mut second).now_or_never().is_none());
+    assert_eq!(status(64 << 10).await, 200);
+    let refused = send("alice", chunked(vec![0; (64 << 10) + 1])).await.unwrap();
+    assert_eq!((refused.status().as_u16(), &refused.headers()["retry-after"]), (503, &1.into()));
+    assert_eq!(app.spent().await, (0, 0));
+
+    drop(first);
+    assert_eq!(status(2 * MIB).await, 200);
+}
+
+#[tokio::test]
+async fn a_body_counts_as_buffered_until_its_handler_takes_it() {
+    let meter = WriteMeter::new(&"limits.max_buffered_bytes = '2 MiB'".parse().unwrap()).unwrap();
+    let hand_back = service_fn(async |request: http::Request<Body>| {
+        Ok::<_, std::convert::Infallible>(http::Response::new(request.into_body()))
+    });
+    let send = async |len| {
+        let mut request = unsized_write("alice", chunked(vec![0; len]));
+        request.extensions_mut().insert("alice".parse::<Account>().unwrap());
+        meter.layer().layer(hand_back).oneshot(request).await.unwrap()
+    };
+
+    let unread = send(2 * MIB).await;
+    assert_eq!(send(MIB).await.status(), 503);
+    let kept = axum::body::to_bytes(unread.into_body(), usize::MAX).await.unwrap();
+    assert_eq!((send(2 * MIB).await.status().as_u16(), kept.len()), (200, 2 * MIB));
 }

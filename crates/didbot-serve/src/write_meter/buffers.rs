@@ -1,55 +1,119 @@
 //! Bounds the memory of bodies that must be read before they can be charged.
+//!
+//! There are two bounds. An account may have at most its bytes burst being read, since it has paid
+//! for none of that. All accounts together may have at most `max_buffered_bytes` in memory, from
+//! when a byte is read until the handler takes it.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
-    sync::Mutex,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use super::{
     key::{Key, Prehashed},
-    refusal::Exceeded,
+    refusal::{Cause, Exceeded},
     sync::lock,
 };
 
-/// The bytes that have been read of each account's unfinished bodies.
-#[derive(Default)]
-pub(super) struct Buffers(Mutex<HashMap<Key, u64, Prehashed>>);
+/// A body up to this size counts towards the total, but is never refused for it.
+const SMALL_BODY_BYTES: u64 = 64 * 1024;
 
-/// The bytes of one body. They count for its account until this is dropped.
+pub(super) struct Buffers {
+    of_accounts: Mutex<HashMap<Key, u64, Prehashed>>,
+    total: Arc<AtomicU64>,
+    max_total: u64,
+}
+
+/// The bytes of a body that is being read. They count for both bounds.
 pub(super) struct Reservation<'a> {
     buffers: &'a Buffers,
     account: Key,
     max_for_account: u64,
+    of_account: u64,
+    of_total: Buffered,
+}
+
+/// The bytes of one body that count towards the total, until this is dropped.
+pub(super) struct Buffered {
+    total: Arc<AtomicU64>,
     bytes: u64,
 }
 
 impl Buffers {
-    pub(super) fn reservation(&self, account: Key, max_for_account: u64) -> Reservation<'_> {
-        Reservation { buffers: self, account, max_for_account, bytes: 0 }
+    pub(super) fn new(max_total: u64) -> Self {
+        Self { of_accounts: Mutex::default(), total: Arc::default(), max_total }
+    }
+
+    /// `max_for_account` is `None` for an exempt account.
+    pub(super) fn reservation(
+        &self,
+        account: Key,
+        max_for_account: Option<u64>,
+    ) -> Reservation<'_> {
+        Reservation {
+            buffers: self,
+            account,
+            max_for_account: max_for_account.unwrap_or(u64::MAX),
+            of_account: 0,
+            of_total: self.nothing_buffered(),
+        }
+    }
+
+    fn nothing_buffered(&self) -> Buffered {
+        Buffered { total: Arc::clone(&self.total), bytes: 0 }
     }
 }
 
 impl Reservation<'_> {
-    pub(super) fn grow(&mut self, more: u64) -> Result<(), Exceeded> {
-        let mut totals = lock(&self.buffers.0);
-        let total = totals.entry(self.account).or_default();
-        let left = self.max_for_account.saturating_sub(*total);
+    pub(super) fn grow(&mut self, more: u64) -> Result<(), Cause> {
+        // The total grows only under this lock, so it cannot grow between the check and the add.
+        let mut of_accounts = lock(&self.buffers.of_accounts);
+        let of_account = of_accounts.entry(self.account).or_default();
+        let left = self.max_for_account.saturating_sub(*of_account);
         if more > left {
-            return Err(Exceeded { cost: more, left, ..Exceeded::in_flight(self.max_for_account) });
+            let exceeded = Exceeded::in_flight(self.max_for_account);
+            return Err(Cause::Exceeded(Exceeded { cost: more, left, ..exceeded }));
         }
-        *total += more;
-        self.bytes += more;
+        let Buffers { total, max_total, .. } = self.buffers;
+        if self.of_account + more > SMALL_BODY_BYTES && total.load(Relaxed) + more > *max_total {
+            return Err(Cause::BuffersFull);
+        }
+        total.fetch_add(more, Relaxed);
+        *of_account += more;
+        self.of_account += more;
+        self.of_total.bytes += more;
         Ok(())
+    }
+
+    /// Frees the account's part. What was read still counts towards the total.
+    pub(super) fn finish(mut self) -> Buffered {
+        std::mem::replace(&mut self.of_total, self.buffers.nothing_buffered())
     }
 }
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        if let Entry::Occupied(mut total) = lock(&self.buffers.0).entry(self.account) {
-            *total.get_mut() -= self.bytes;
-            if *total.get() == 0 {
-                total.remove();
+        if let Entry::Occupied(mut bytes) = lock(&self.buffers.of_accounts).entry(self.account) {
+            *bytes.get_mut() -= self.of_account;
+            if *bytes.get() == 0 {
+                bytes.remove();
             }
         }
+    }
+}
+
+impl Buffered {
+    pub(super) fn release(&mut self, bytes: u64) {
+        self.bytes -= bytes;
+        self.total.fetch_sub(bytes, Relaxed);
+    }
+}
+
+impl Drop for Buffered {
+    fn drop(&mut self) {
+        self.release(self.bytes);
     }
 }

@@ -84,7 +84,8 @@ impl WriteMeterBuilder {
         let observer = Observer::new(&settings.rules, self.hook, is_enforced, clock);
         Ok(WriteMeter(Arc::new(Inner {
             decider: Decider { policy, calls, store, observer, is_enforced },
-            buffers: Buffers::default(),
+            buffers: Buffers::new(settings.max_buffered_bytes),
+            largest_body_bytes: settings.plan(&settings.writes).largest_request_bytes,
             body_timeout: settings.body_timeout,
             has_atproto_headers: is_enforced && sections.meter.headers == Headers::Atproto,
         })))

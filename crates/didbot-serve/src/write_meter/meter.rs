@@ -35,6 +35,7 @@ pub(super) struct Inner {
     // The rest is for the layer.
     pub(super) buffers: Buffers,
     pub(super) body_timeout: Duration,
+    pub(super) largest_body_bytes: u64,
     pub(super) has_atproto_headers: bool,
 }
 

@@ -6,9 +6,8 @@ use didbot_budget::internal::{Micros, Oversize, SECOND, limit};
 /// Told where nobody can know when a call in flight will end.
 const UNKNOWN_WAIT: Micros = SECOND / 10;
 
-/// Told while the store is down, as nobody knows when it will be back.
-#[cfg(feature = "redis")]
-const STORE_WAIT: Duration = Duration::from_secs(1);
+/// Told with a 503, as nobody knows when the store will be back or memory will be free.
+const UNAVAILABLE_WAIT: Duration = Duration::from_secs(1);
 
 /// Why a call was not admitted. It did nothing, and spent nothing of any bucket or window.
 ///
@@ -49,8 +48,10 @@ pub(super) enum Cause {
     Charset,
     #[error("a write needs an authenticated account")]
     NoAccount,
+    #[error("the server holds too many large bodies; retry in {} ms", UNAVAILABLE_WAIT.as_millis())]
+    BuffersFull,
     #[cfg(feature = "redis")]
-    #[error("the store that keeps the budgets is down; retry in {} ms", STORE_WAIT.as_millis())]
+    #[error("the store that keeps the budgets is down; retry in {} ms", UNAVAILABLE_WAIT.as_millis())]
     Unavailable,
 }
 
@@ -70,7 +71,8 @@ pub enum RefusalKind {
     PayloadTooLarge,
     /// 415: an encoded body, or a batch that states a charset other than UTF-8.
     UnsupportedMediaType,
-    /// 503: the shared store is down, and `on_failure` is `"refuse"`.
+    /// 503: the shared store is down and `on_failure` is `"refuse"`, or the bodies in memory have
+    /// reached `max_buffered_bytes`.
     ServiceUnavailable,
 }
 
@@ -101,6 +103,7 @@ impl Refusal {
             Cause::SlowBody(_) => RefusalKind::RequestTimeout,
             Cause::Encoded | Cause::Charset => RefusalKind::UnsupportedMediaType,
             Cause::NoAccount => RefusalKind::AuthMissing,
+            Cause::BuffersFull => RefusalKind::ServiceUnavailable,
             #[cfg(feature = "redis")]
             Cause::Unavailable => RefusalKind::ServiceUnavailable,
         }
@@ -121,12 +124,13 @@ impl Refusal {
     /// waiting cannot help.
     ///
     /// It is only a hint for `in_flight` and `scopes`, for a body that was refused unread, and
-    /// while the shared store is down.
+    /// for a 503.
     pub fn wait(&self) -> Option<Duration> {
         match &self.0 {
             Cause::Exceeded(exceeded) => Some(Duration::from_millis(exceeded.wait_ms())),
+            Cause::BuffersFull => Some(UNAVAILABLE_WAIT),
             #[cfg(feature = "redis")]
-            Cause::Unavailable => Some(STORE_WAIT),
+            Cause::Unavailable => Some(UNAVAILABLE_WAIT),
             _ => None,
         }
     }

@@ -11,7 +11,7 @@ use http::header::{AUTHORIZATION, EXPECT};
 
 use super::{
     auth::Authenticate,
-    body::{self, discard},
+    body,
     future::Admitted,
     request::{self, Length},
     response::{self, HeaderStyle},
@@ -42,7 +42,7 @@ impl Admitter {
     ) -> Result<Admitted, Response> {
         let meter = &self.meter.0;
         if let Some(auth) = &self.auth {
-            auth.run(request).await.inspect_err(|_| discard(mem::take(request)))?;
+            auth.run(request).await.inspect_err(|_| self.meter.discard(mem::take(request)))?;
         }
         let account = request.extensions().get::<Account>().cloned();
         let mut call = length.call(route, request);
@@ -59,7 +59,7 @@ impl Admitter {
                 Ok(Admitted { permit, style })
             }
             Err(refusal) => {
-                discard(mem::take(request));
+                self.meter.discard(mem::take(request));
                 Err(response::refusal(&refusal, style))
             }
         }
@@ -101,16 +101,15 @@ impl Admitter {
         }
         let max_bytes = route.max_bytes.unwrap_or(u64::MAX);
         let burst = payer.plan.allowance.as_ref().map(|allowance| allowance.bytes.burst);
-        let reservation = burst.map(|burst| meter.buffers.reservation(payer.key, burst));
-        let bytes =
+        let reservation = meter.buffers.reservation(payer.key, burst);
+        let mut bytes =
             body::read(request.body_mut(), max_bytes, meter.body_timeout, reservation).await?;
         let ops = match route.max_batch_writes {
-            Some(_) => {
-                count_writes(&bytes).map_err(|error| Cause::Uncountable(error.to_string()))?
-            }
+            Some(_) => count_writes(&bytes.joined())
+                .map_err(|error| Cause::Uncountable(error.to_string()))?,
             None => route.ops,
         };
-        call.set_cost(ops, bytes.len() as u64);
+        call.set_cost(ops, bytes.len());
         Ok(())
     }
 

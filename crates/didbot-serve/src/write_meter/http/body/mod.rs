@@ -1,5 +1,6 @@
 //! What the meter does with a request's body: check its length, read it, or discard it.
 
+mod blocks;
 mod discard;
 mod exact;
 mod read;

@@ -3,12 +3,15 @@
 use std::{mem, time::Duration};
 
 use axum_core::body::Body;
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use didbot_budget::internal::{Oversize, limit};
 use http_body_util::BodyExt;
 use tokio::task::coop;
 
-use super::replay::{Replay, Rest};
+use super::{
+    blocks::{BlockWriter, Blocks},
+    replay::{Replay, Rest},
+};
 use crate::write_meter::{buffers::Reservation, refusal::Cause};
 
 /// Reads `body` to its end, and leaves in its place one that delivers the same from the start,
@@ -17,25 +20,26 @@ pub(crate) async fn read(
     body: &mut Body,
     limit: u64,
     timeout: Duration,
-    reservation: Option<Reservation<'_>>,
-) -> Result<Bytes, Cause> {
-    let mut reader = Reader { data: BytesMut::new(), rest: Rest::default(), limit, reservation };
+    reservation: Reservation<'_>,
+) -> Result<Blocks, Cause> {
+    let mut reader =
+        Reader { data: BlockWriter::default(), rest: Rest::default(), limit, reservation };
     let result = tokio::time::timeout(timeout, reader.read(body)).await;
     let result = result.unwrap_or(Err(Cause::SlowBody(timeout)));
     if result.is_err() && reader.rest.error.is_none() {
         reader.rest.unread = mem::take(body);
     }
-    let data = reader.data.freeze();
-    *body = Body::new(Replay { data: data.clone(), rest: reader.rest });
+    let data = reader.data.finish();
+    let buffered = reader.reservation.finish();
+    *body = Body::new(Replay { data: data.clone(), buffered, rest: reader.rest });
     result.map(|()| data)
 }
 
 struct Reader<'a> {
-    /// Copied rather than kept, since a chunk of one byte can pin a whole read buffer.
-    data: BytesMut,
+    data: BlockWriter,
     rest: Rest,
     limit: u64,
-    reservation: Option<Reservation<'a>>,
+    reservation: Reservation<'a>,
 }
 
 impl Reader<'_> {
@@ -56,16 +60,14 @@ impl Reader<'_> {
 
     fn keep(&mut self, chunk: Bytes) -> Result<(), Cause> {
         let (more, max) = (chunk.len() as u64, self.limit);
-        let cost = self.data.len() as u64 + more;
+        let cost = self.data.len() + more;
         let room = if cost > max {
             Err(Cause::Oversize(Oversize { unit: limit::BYTES, cost, max }))
         } else {
-            self.reservation
-                .as_mut()
-                .map_or(Ok(()), |reservation| reservation.grow(more).map_err(Cause::Exceeded))
+            self.reservation.grow(more)
         };
         match room {
-            Ok(()) => self.data.extend_from_slice(&chunk),
+            Ok(()) => self.data.write(&chunk),
             Err(_) => self.rest.frame = Some(http_body::Frame::data(chunk)),
         }
         room

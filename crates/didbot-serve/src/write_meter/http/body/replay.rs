@@ -1,7 +1,6 @@
 //! A body of which the meter has read some or all, from its start.
 
 use std::{
-    mem,
     pin::Pin,
     task::{Context, Poll},
 };
@@ -10,8 +9,12 @@ use axum_core::{BoxError, Error, body::Body};
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 
+use super::blocks::Blocks;
+use crate::write_meter::buffers::Buffered;
+
 pub(super) struct Replay {
-    pub(super) data: Bytes,
+    pub(super) data: Blocks,
+    pub(super) buffered: Buffered,
     pub(super) rest: Rest,
 }
 
@@ -32,8 +35,9 @@ impl http_body::Body for Replay {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let Self { data, rest } = &mut *self;
-        let data = (!data.is_empty()).then(|| Frame::data(mem::take(data)));
+        let Self { data, buffered, rest } = &mut *self;
+        let data =
+            data.pop_front().inspect(|block| buffered.release(block.len() as u64)).map(Frame::data);
         let kept =
             data.or_else(|| rest.frame.take()).map(Ok).or_else(|| rest.error.take().map(Err));
         let polled = match kept {
@@ -45,13 +49,13 @@ impl http_body::Body for Replay {
 
     fn is_end_stream(&self) -> bool {
         let Rest { frame, error, unread } = &self.rest;
-        self.data.is_empty() && frame.is_none() && error.is_none() && unread.is_end_stream()
+        self.data.len() == 0 && frame.is_none() && error.is_none() && unread.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
         let Rest { frame, error, unread } = &self.rest;
         let chunk = frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len);
-        let kept = (self.data.len() + chunk) as u64;
+        let kept = self.data.len() + chunk as u64;
         let mut hint = SizeHint::new();
         hint.set_lower(kept);
         // An exact length would let a proxy pass a broken body on as a whole one.
