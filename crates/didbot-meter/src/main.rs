@@ -39,8 +39,15 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Print a commented config that suits a stock PDS
-    Init,
+    /// Print a commented config for a PDS
+    Init {
+        /// Fit the config to the PDS that has these settings, such as /pds/pds.env
+        ///
+        /// It gets that PDS's port and size limits, a bound for the whole host, and shadow mode. No
+        /// secret is printed.
+        #[arg(long, value_name = "FILE")]
+        pds_env: Option<PathBuf>,
+    },
     /// Meter a PDS's writes, as a reverse proxy in front of it
     ///
     /// Tokens are verified with the PDS's own secret, which is read from PDS_JWT_SECRET unless the
@@ -72,7 +79,8 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Check { file, section, json } => {
             return check::run(file.as_deref(), section.as_deref(), json);
         }
-        Command::Init => print(init::STOCK_PDS)?,
+        Command::Init { pds_env: None } => print(init::STOCK_PDS)?,
+        Command::Init { pds_env: Some(file) } => print(&init::recommended(&file)?)?,
         Command::Serve { config, listen, upstream } => {
             return serve::run(config.as_deref(), setup::Flags { listen, upstream }).await;
         }

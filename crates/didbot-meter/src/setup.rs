@@ -33,6 +33,7 @@ pub(crate) struct Setup {
     pub(crate) upstream: Address,
     pub(crate) upstream_timeout: Duration,
     pub(crate) secret: SecretSource,
+    pub(crate) bypass_key_env: Option<String>,
 }
 
 pub(crate) enum SecretSource {
@@ -62,11 +63,24 @@ impl Setup {
             findings.add("proxy.upstream_timeout", "no answer comes in 0s; give it at least 1ms");
         }
         let secret = secret_source(proxy, &mut findings);
+        let bypass_key_env = proxy.bypass_key_env.clone();
+        if let Some(name) = &bypass_key_env {
+            check_variable("proxy.bypass_key_env", name, &mut findings);
+        }
 
         let settings = Settings::with_findings(&config, findings)?;
         let upstream = upstream.expect("a bad upstream is a finding");
         let admin_listen = proxy.admin_listen;
-        Ok(Self { config, settings, listen, admin_listen, upstream, upstream_timeout, secret })
+        Ok(Self {
+            config,
+            settings,
+            listen,
+            admin_listen,
+            upstream,
+            upstream_timeout,
+            secret,
+            bypass_key_env,
+        })
     }
 
     /// A limit below the PDS's refuses uploads that it would take; one above charges for uploads
@@ -95,12 +109,7 @@ impl Setup {
 
 fn secret_source(proxy: &ProxySection, findings: &mut Findings) -> SecretSource {
     let name = proxy.jwt_secret_env.as_deref().unwrap_or("PDS_JWT_SECRET");
-    // The name is printed, so the secret must not pass for one. The PDS's installer makes it of hex.
-    let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    let is_secret = name.len() >= 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
-    if name.is_empty() || !is_word || is_secret {
-        findings.add("proxy.jwt_secret_env", "give the name of a variable, not the secret itself");
-    }
+    check_variable("proxy.jwt_secret_env", name, findings);
     match &proxy.jwt_secret_file {
         Some(path) => {
             if proxy.jwt_secret_env.is_some() {
@@ -109,5 +118,15 @@ fn secret_source(proxy: &ProxySection, findings: &mut Findings) -> SecretSource 
             SecretSource::File(path.clone())
         }
         None => SecretSource::Env(name.into()),
+    }
+}
+
+/// A variable's name is printed, so a secret must not pass for one. The PDS's installer makes its
+/// secrets of hex digits.
+fn check_variable(key: &str, name: &str, findings: &mut Findings) {
+    let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    let is_secret = name.len() >= 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+    if name.is_empty() || !is_word || is_secret {
+        findings.add(key, "give the name of a variable, not the secret itself");
     }
 }

@@ -62,6 +62,11 @@ impl Pds {
         (Self::start(&[env, &ports].concat()), proxy)
     }
 
+    /// The size of `sequencer.sqlite`, with the pages that are still in its write-ahead log.
+    pub fn log_bytes(&self) -> u64 {
+        self.run_script("log-size.mjs", &[]).as_u64().unwrap()
+    }
+
     /// Runs a [`node_script`], which finds what the launcher printed in `$PDS`.
     pub fn run_script(&self, name: &str, env: &[(&str, &str)]) -> Value {
         let description = self.description.to_string();

@@ -5,6 +5,7 @@ use std::{
     process::{Command, Stdio},
 };
 
+use tempfile::TempDir;
 use tokio::net::TcpStream;
 
 use super::*;
@@ -23,46 +24,25 @@ fn blocks(language: &str, proxy: &Program) -> Vec<String> {
         .collect()
 }
 
-/// Checks that the firehose, a large upload and a refusal of one all get through a front.
-async fn try_front(command: &str, config: &str, port: u16, pds: &Pds, account: &PdsAccount) {
-    let dir = tempfile::TempDir::new().unwrap();
-    fs::write(dir.path().join("config"), config).unwrap();
-    let mut front = Command::new("sh");
-    front.args(["-c", &format!("exec {command}")]).current_dir(&dir).env("HOME", dir.path());
-    let _front = Process(front.stdout(Stdio::null()).spawn().unwrap());
-    until(command, async || TcpStream::connect(("127.0.0.1", port)).await.is_ok()).await;
-    let url = format!("http://127.0.0.1:{port}");
-
-    let seen = pds.run_script("firehose.mjs", &[("PROXY", &url)]);
-    assert_eq!(seen["proxy"], seen["pds"]);
-
-    for expected in [200, 200, 200, 429] {
-        let upload = client().post(format!("{url}{UPLOAD}")).bearer_auth(&account.access_jwt);
-        let (status, answer) =
-            json_of(upload.header("content-type", "text/plain").body(vec![b'a'; 4 << 20])).await;
-        assert_eq!(status, expected, "{command}: {answer}");
-    }
+/// A running Caddy or nginx, which is killed when dropped.
+pub struct Front {
+    pub url: String,
+    _process: Process,
+    _dir: TempDir,
 }
 
-#[tokio::test]
-#[ignore = "needs the PDS, Caddy and nginx"]
-async fn the_manuals_caddy_and_nginx_lines_work() {
-    let (pds, proxy) = Pds::behind_proxy(&frozen(3, ""), &[]);
-
-    let (port, [site]) = (free_port(), &blocks("caddyfile", &proxy)[..]) else { panic!() };
+/// Caddy, with `site` in its site block.
+pub async fn caddy(site: &str) -> Front {
+    let port = free_port();
     let config = format!(
-        "{{\nadmin off\nlog {{\nlevel ERROR\n}}\n}}\nhttp://127.0.0.1:{port} {{\nbind 127.0.0.1\n{site}}}\n"
+        "{{\nadmin off\nlog {{\nlevel ERROR\n}}\n}}\nhttp://:{port} {{\nbind 127.0.0.1\n{site}}}\n"
     );
-    try_front(
-        "caddy run --adapter caddyfile --config config",
-        &config,
-        port,
-        &pds,
-        &pds.accounts[0],
-    )
-    .await;
+    start("caddy run --adapter caddyfile --config config", &config, port).await
+}
 
-    let (port, [http, server]) = (free_port(), &blocks("nginx", &proxy)[..]) else { panic!() };
+/// nginx, with these lines in its `http` and `server` blocks.
+async fn nginx(http: &str, server: &str) -> Front {
+    let port = free_port();
     let temp =
         ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path .;"));
     let config = format!(
@@ -70,5 +50,86 @@ async fn the_manuals_caddy_and_nginx_lines_work() {
          http {{ access_log off; {} {http} server {{ listen 127.0.0.1:{port}; {server} }} }}",
         temp.concat()
     );
-    try_front("nginx -e stderr -p . -c config", &config, port, &pds, &pds.accounts[1]).await;
+    start("nginx -e stderr -p . -c config", &config, port).await
+}
+
+async fn start(command: &str, config: &str, port: u16) -> Front {
+    let dir = TempDir::new().unwrap();
+    fs::write(dir.path().join("config"), config).unwrap();
+    let mut front = Command::new("sh");
+    front.args(["-c", &format!("exec {command}")]).current_dir(&dir).env("HOME", dir.path());
+    let process = Process(front.stdout(Stdio::null()).spawn().unwrap());
+    until(command, async || TcpStream::connect(("127.0.0.1", port)).await.is_ok()).await;
+    Front { url: format!("http://127.0.0.1:{port}"), _process: process, _dir: dir }
+}
+
+/// Checks that the firehose, a large upload and a refusal of one all get through a front.
+async fn try_front(Front { url, .. }: &Front, pds: &Pds, account: &PdsAccount) {
+    let seen = pds.run_script("firehose.mjs", &[("PROXY", url)]);
+    assert_eq!(seen["proxy"], seen["pds"]);
+
+    for expected in [200, 200, 200, 429] {
+        let upload = client().post(format!("{url}{UPLOAD}")).bearer_auth(&account.access_jwt);
+        let (status, answer) =
+            json_of(upload.header("content-type", "text/plain").body(vec![b'a'; 4 << 20])).await;
+        assert_eq!(status, expected, "{answer}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the PDS, Caddy and nginx"]
+async fn the_manuals_caddy_and_nginx_lines_work() {
+    let (pds, proxy) = Pds::behind_proxy(&frozen(3, ""), &[("ACCOUNTS", "3")]);
+
+    let [site] = &blocks("caddyfile", &proxy)[..] else { panic!() };
+    try_front(&caddy(site).await, &pds, &pds.accounts[0]).await;
+
+    let [http, server] = &blocks("nginx", &proxy)[..] else { panic!() };
+    try_front(&nginx(http, server).await, &pds, &pds.accounts[1]).await;
+
+    // Without this line nginx speaks HTTP/1.0, for an upgrade too.
+    let old = server.replace("proxy_http_version 1.1;", "");
+    assert_ne!(&old, server);
+    try_front(&nginx(http, &old).await, &pds, &pds.accounts[2]).await;
+}
+
+/// A proxy that takes blobs of 100 MB, at which alice has no ops left.
+async fn spent_proxy() -> Program {
+    let config = "writes = { ops_burst = 1, ops_per_hour = 1, bytes_burst = '100 MB' }
+                  limits = { max_batch_writes = 1, max_blob_bytes = '100 MB' }";
+    let proxy = in_front_of(echo(), config).await;
+    assert_eq!(json_of(post(&proxy, CREATE, ALICE).body("{}")).await.0, 200);
+    proxy
+}
+
+/// Sends the whole of each upload before it reads, as Python's clients do.
+async fn refused_uploads_read_their_answers(url: &str) {
+    let blob = vec![0; 95_000_000];
+    let head = |headers| wire::head(UPLOAD, ALICE, headers, blob.len());
+    for (head, status) in [
+        (head(""), 429),
+        (head("connection: close\r\n"), 429),
+        (head("expect: 100-continue\r\n"), 429),
+        (head("content-encoding: gzip\r\n"), 400),
+        (head("").replace("Bearer ", "Bearer x"), 400),
+    ] {
+        println!("{url}: {head}");
+        let stream = wire::send(url, &[head.as_bytes(), &blob]).await;
+        assert_eq!(wire::status(stream).await, Some(status));
+    }
+}
+
+#[tokio::test]
+async fn a_refused_95_mb_upload_reads_its_answer() {
+    refused_uploads_read_their_answers(&spent_proxy().await.url).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Caddy and nginx"]
+async fn a_refused_95_mb_upload_reads_its_answer_behind_caddy_and_nginx() {
+    let proxy = spent_proxy().await;
+    refused_uploads_read_their_answers(&caddy(&blocks("caddyfile", &proxy)[0]).await.url).await;
+    let [http, server] = &blocks("nginx", &proxy)[..] else { panic!() };
+    let server = server.replace("size 50m", "size 100m");
+    refused_uploads_read_their_answers(&nginx(http, &server).await.url).await;
 }

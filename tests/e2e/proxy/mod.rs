@@ -1,10 +1,14 @@
 //! `didbot-meter`, run as a program: in front of a stand-in, and in front of the real PDS.
 
 mod admin;
+mod bypass;
 pub mod check;
 mod clients;
 mod fronts;
+mod init;
+mod issuers;
 mod lifecycle;
+mod log_size;
 mod relay;
 mod spellings;
 mod stays_up;
@@ -23,7 +27,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::harness::program::{Program, access_token, stock_config};
+use crate::harness::{
+    pds::PdsAccount,
+    program::{Program, access_token, stock_config},
+};
 
 pub const CREATE: &str = "/xrpc/com.atproto.repo.createRecord";
 pub const APPLY: &str = "/xrpc/com.atproto.repo.applyWrites";
@@ -68,6 +75,16 @@ pub fn client() -> Client {
 
 pub fn post(proxy: &Program, path: &str, did: &str) -> RequestBuilder {
     client().post(format!("{}{path}", proxy.url)).bearer_auth(access_token(did))
+}
+
+/// A call of `path` at `url`, by an account of the real PDS.
+pub fn call(url: &str, path: &str, account: &PdsAccount, body: &Value) -> RequestBuilder {
+    client().post(format!("{url}{path}")).bearer_auth(&account.access_jwt).json(body)
+}
+
+/// The body of a `createRecord` in the repo of `account`.
+pub fn note(account: &PdsAccount, text: &str) -> Value {
+    serde_json::json!({ "repo": account.did, "collection": "com.example.note", "record": { "text": text } })
 }
 
 pub async fn json_of(request: RequestBuilder) -> (u16, Value) {

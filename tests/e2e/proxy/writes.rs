@@ -11,6 +11,7 @@ use futures_util::future::join_all;
 use serde_json::json;
 
 use super::*;
+use crate::harness::pds::Pds;
 
 #[tokio::test]
 async fn a_write_is_refunded_exactly_when_the_pds_wrote_nothing_for_its_token_or_its_limits() {
@@ -21,6 +22,7 @@ async fn a_write_is_refunded_exactly_when_the_pds_wrote_nothing_for_its_token_or
     let long = format!("Invalid{}", "Token".repeat(50_000));
     let cases = [
         (401, "use_dpop_nonce", 0),
+        (401, "AuthenticationRequired", 1),
         (429, "RateLimitExceeded", 0),
         (400, "ExpiredToken", 0),
         (400, "InvalidToken", 0),
@@ -121,4 +123,25 @@ async fn forged_service_tokens_share_one_look_up_of_the_key_and_a_failed_one_is_
     }
     assert_eq!(fetches.load(Ordering::SeqCst), 2);
     assert_eq!(spent(&proxy, ALICE).await, (0, 0));
+}
+
+#[tokio::test]
+#[ignore = "needs the PDS"]
+async fn a_write_to_anothers_repo_and_an_app_password_are_paid_for() {
+    let (pds, proxy) = Pds::behind_proxy(&frozen(4, ""), &[]);
+    let [alice, bob] = &pds.accounts[..] else { panic!() };
+    let to_bobs_repo = || json_of(call(&proxy.url, CREATE, alice, &note(bob, "")));
+    assert_eq!(to_bobs_repo().await.1["error"], "AuthenticationRequired");
+
+    let name = json!({ "name": "n".repeat(150_000) });
+    let password = call(&proxy.url, "/xrpc/com.atproto.server.createAppPassword", bob, &name);
+    assert_eq!(json_of(password).await.0, 200);
+    assert_eq!(spent(&proxy, &bob.did).await, (1, name.to_string().len() as u64));
+
+    let leave = call(&proxy.url, "/xrpc/com.atproto.server.deactivateAccount", bob, &json!({}));
+    assert_eq!(leave.send().await.unwrap().status(), 200);
+    for _ in 0..3 {
+        assert_eq!(to_bobs_repo().await.1["error"], "AccountDeactivated");
+    }
+    assert_eq!(to_bobs_repo().await.0, 429);
 }

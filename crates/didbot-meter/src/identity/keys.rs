@@ -9,7 +9,7 @@ use lru::LruCache;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::time::{Instant, timeout};
 
-use super::{jwt::Jwt, public_key::PublicKey};
+use super::{hosted::Hosted, jwt::Jwt, public_key::PublicKey};
 use crate::upstream::{Failure, Upstream, X_FORWARDED_FOR, read_json};
 
 const MAX_ACCOUNTS: NonZeroUsize = NonZeroUsize::new(4096).expect("it is not 0");
@@ -27,11 +27,14 @@ struct Fetched {
 /// Locked during a fetch, so that an account's concurrent uploads share one.
 type Entry = tokio::sync::Mutex<Option<Fetched>>;
 
-pub(super) struct Keys(parking_lot::Mutex<LruCache<Account, Arc<Entry>>>);
+pub(super) struct Keys {
+    entries: parking_lot::Mutex<LruCache<Account, Arc<Entry>>>,
+    hosted: tokio::sync::Mutex<Hosted>,
+}
 
 impl Default for Keys {
     fn default() -> Self {
-        Self(LruCache::new(MAX_ACCOUNTS).into())
+        Self { entries: LruCache::new(MAX_ACCOUNTS).into(), hosted: Hosted::default().into() }
     }
 }
 
@@ -44,7 +47,7 @@ impl Keys {
         upstream: &Upstream,
     ) -> Result<bool, Failure> {
         let verifies = |fetched: &Fetched| fetched.key.is_some_and(|key| key.has_signed(jwt));
-        let entry = Arc::clone(self.0.lock().get_or_insert_ref(account, Arc::default));
+        let entry = Arc::clone(self.entries.lock().get_or_insert_ref(account, Arc::default));
         let mut entry = entry.lock().await;
 
         if let Some(known) = entry.as_ref().filter(|known| known.at.elapsed() < MAX_AGE) {
@@ -52,6 +55,13 @@ impl Keys {
             if is_signed || known.at.elapsed() < MIN_AGE {
                 return Ok(is_signed);
             }
+        }
+        let may_be_hosted =
+            async { self.hosted.lock().await.may_include(account.as_str(), upstream).await };
+        if !timeout(FETCH_TIMEOUT, may_be_hosted).await.map_err(|_| Failure::Silent)?? {
+            // Made-up issuers must not push real accounts' keys out.
+            self.entries.lock().pop(account);
+            return Ok(false);
         }
         let key = timeout(FETCH_TIMEOUT, fetch(account.as_str(), caller, upstream)).await;
         let key = key.map_err(|_| Failure::Silent)??;

@@ -5,6 +5,7 @@
 //! scopes, DPoP proofs) is left to the PDS, and refunded when it says no.
 
 mod access;
+mod hosted;
 mod jwt;
 mod keys;
 mod public_key;

@@ -2,19 +2,13 @@
 
 use std::{
     net::IpAddr,
-    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    task::{Context, Poll},
 };
 
-use axum_core::body::Body;
-use bytes::Bytes;
 use http::HeaderValue;
-use http_body::{Frame, SizeHint};
-use hyper::body::Incoming;
 
 pub(crate) struct Caller {
     /// As it is appended to `X-Forwarded-For`.
@@ -43,10 +37,18 @@ impl Caller {
         self.is_writing.load(Relaxed) && (has_sent_more || !self.is_awaited.load(Relaxed))
     }
 
-    /// Notes that a write is in flight until the guard is dropped, and watches its body arrive.
-    pub(super) fn start_write(self: &Arc<Self>, body: Incoming) -> (WriteGuard<'_>, Body) {
+    /// Notes that a write is in flight until the guard is dropped.
+    pub(super) fn start_write(&self) -> WriteGuard<'_> {
         self.is_writing.store(true, Relaxed);
-        (WriteGuard(self), Body::new(Watched { body, caller: Arc::clone(self) }))
+        WriteGuard(self)
+    }
+
+    /// Notes whether more of the body was there when it was read.
+    pub(super) fn note_read(&self, has_more: bool) {
+        self.is_awaited.store(!has_more, Relaxed);
+        if has_more {
+            self.has_sent_more.store(true, Relaxed);
+        }
     }
 }
 
@@ -55,35 +57,5 @@ pub(super) struct WriteGuard<'a>(&'a Caller);
 impl Drop for WriteGuard<'_> {
     fn drop(&mut self) {
         self.0.is_writing.store(false, Relaxed);
-    }
-}
-
-struct Watched {
-    body: Incoming,
-    caller: Arc<Caller>,
-}
-
-impl http_body::Body for Watched {
-    type Data = Bytes;
-    type Error = hyper::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let frame = Pin::new(&mut self.body).poll_frame(cx);
-        self.caller.is_awaited.store(frame.is_pending(), Relaxed);
-        if frame.is_ready() {
-            self.caller.has_sent_more.store(true, Relaxed);
-        }
-        frame
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
     }
 }

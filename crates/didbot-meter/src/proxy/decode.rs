@@ -8,23 +8,27 @@ use std::{
 use async_compression::tokio::bufread::{BrotliDecoder, GzipDecoder, ZlibDecoder};
 use axum_core::body::Body;
 use bytes::Bytes;
-use didbot_serve::write_meter::{Account, discard};
+use didbot_serve::write_meter::Account;
 use futures_util::{TryStreamExt, stream};
 use http::{
     HeaderMap, Request, Response,
     header::{CONTENT_ENCODING, CONTENT_LENGTH, EXPECT},
 };
-use http_body_util::BodyExt;
 use tokio::{
     io::{AsyncBufRead, AsyncRead, AsyncReadExt},
-    sync::mpsc,
+    sync::{Semaphore, mpsc},
 };
 use tokio_util::io::StreamReader;
 
-use super::turns::Turns;
+use super::keyed_semaphore::KeyedSemaphore;
 
-/// A few bytes of brotli can claim a 16 MiB window, so an account's other bodies wait their turn.
+/// An account's other compressed bodies wait.
 const DECODERS_PER_ACCOUNT: usize = 2;
+/// A few bytes of brotli can make its decoder fill a window of 16 MiB, so all accounts share a few.
+/// A small body is received whole and then has a decoder that no slow caller can hold.
+const SMALL_BROTLI_BYTES: u64 = 64 * 1024;
+const SMALL_BROTLI_DECODERS: usize = 1;
+const LARGE_BROTLI_DECODERS: usize = DECODERS_PER_ACCOUNT + 1;
 const CHUNK_BYTES: usize = 32 * 1024;
 
 #[derive(Clone, Copy)]
@@ -64,18 +68,25 @@ impl Encoding {
 }
 
 pub(super) struct Decoders {
-    turns: Turns,
-    /// Ends a giant that the meter lets by: in shadow mode, or on a route that counts no bytes.
+    of_account: KeyedSemaphore,
+    small_brotli: Semaphore,
+    large_brotli: Semaphore,
+    /// Ends a body that the meter does not limit: in shadow mode, or on a route that counts no bytes.
     max_decoded_bytes: u64,
 }
 
 impl Decoders {
     pub(super) fn new(max_decoded_bytes: u64) -> Self {
-        Self { turns: Turns::new(DECODERS_PER_ACCOUNT), max_decoded_bytes }
+        Self {
+            of_account: KeyedSemaphore::new(DECODERS_PER_ACCOUNT),
+            small_brotli: Semaphore::new(SMALL_BROTLI_DECODERS),
+            large_brotli: Semaphore::new(LARGE_BROTLI_DECODERS),
+            max_decoded_bytes,
+        }
     }
 
     /// Has `handle` answer the decoded request. Decoding ends with the answer, so the rest of a
-    /// refused giant is discarded as it came.
+    /// refused body is discarded undecoded.
     pub(super) async fn run<F: Future<Output = Response<Body>>>(
         &self,
         account: Account,
@@ -83,42 +94,45 @@ impl Decoders {
         request: Request<Body>,
         handle: impl FnOnce(Request<Body>) -> F,
     ) -> Response<Body> {
-        let (mut head, mut raw) = request.into_parts();
+        let (mut head, raw) = request.into_parts();
         head.headers.remove(CONTENT_ENCODING);
         head.headers.remove(CONTENT_LENGTH);
-        let mut waits_to_be_asked = head.headers.remove(EXPECT).is_some();
+        head.headers.remove(EXPECT);
 
         let (chunks, decoded) = mpsc::channel(1);
         let mut answer = pin!(handle(Request::from_parts(head, body_of(decoded))));
         let decode = async {
-            let _turn = self.turns.wait(account).await;
-            waits_to_be_asked = false;
-            let raw =
-                StreamReader::new(BodyExt::into_data_stream(&mut raw).map_err(io::Error::other));
-            if let Err(error) = self.pump(encoding.decoder(raw), &chunks).await {
+            let _permit = self.of_account.acquire(account).await;
+            if let Err(error) = self.decode(encoding, raw, &chunks).await {
                 chunks.send(Err(error)).await.ok();
             }
         };
-        let early = tokio::select! {
+        tokio::select! {
             biased;
-            response = &mut answer => Some(response),
-            () = decode => None,
-        };
-        if !waits_to_be_asked {
-            discard(Request::new(raw));
+            response = &mut answer => return response,
+            () = decode => {}
         }
-        match early {
-            Some(response) => response,
-            None => answer.await,
-        }
+        answer.await
     }
 
     /// Sends the decoded chunks, and then an empty one.
-    async fn pump(
+    async fn decode(
         &self,
-        mut decoder: impl AsyncRead + Unpin,
+        encoding: Encoding,
+        raw: Body,
         chunks: &mpsc::Sender<io::Result<Bytes>>,
     ) -> io::Result<()> {
+        let mut raw = StreamReader::new(raw.into_data_stream().map_err(io::Error::other));
+        let mut start = Vec::new();
+        let _permit = if let Encoding::Brotli = encoding {
+            (&mut raw).take(SMALL_BROTLI_BYTES + 1).read_to_end(&mut start).await?;
+            let is_small = start.len() as u64 <= SMALL_BROTLI_BYTES;
+            if is_small { &self.small_brotli } else { &self.large_brotli }.acquire().await.ok()
+        } else {
+            None
+        };
+
+        let mut decoder = encoding.decoder(start.as_slice().chain(raw));
         let (mut buffer, mut total) = (vec![0; CHUNK_BYTES], 0);
         loop {
             let len = decoder.read(&mut buffer).await?;
@@ -135,7 +149,7 @@ impl Decoders {
     }
 }
 
-/// Only an empty chunk ends the body well: one that was cut short must not pass for whole.
+/// An empty chunk marks the end. If the channel closes without one, the body was cut short and fails.
 fn body_of(chunks: mpsc::Receiver<io::Result<Bytes>>) -> Body {
     let chunks = stream::try_unfold(chunks, |mut chunks| async {
         let chunk = chunks.recv().await.ok_or(io::ErrorKind::UnexpectedEof)??;

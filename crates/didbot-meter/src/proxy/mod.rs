@@ -1,18 +1,19 @@
-//! One request's way through: its head is made plain, its token verified, its body decoded, and
-//! then the meter's layer decides whether it is forwarded.
+//! One request's way through the proxy. Its head is normalized. If it is a write, its token is
+//! verified and its body decoded, and then the meter's layer decides whether it is forwarded.
 
+mod body;
+mod bypass;
 mod caller;
 mod decode;
 mod forward;
 mod head;
+mod keyed_semaphore;
 mod refund;
 mod shared;
-mod turns;
 
 use std::{convert::Infallible, sync::Arc};
 
 use axum_core::{body::Body, response::IntoResponse};
-use didbot_serve::write_meter::discard;
 use http::{
     HeaderValue, Request, Response, StatusCode, header::ACCESS_CONTROL_ALLOW_ORIGIN, request::Parts,
 };
@@ -24,7 +25,12 @@ use self::{
     decode::Encoding,
     forward::{Relayed, forward},
 };
-use crate::{answer, counters, identity::Rejection, log::Throttle, upstream::Upstream};
+use crate::{
+    answer, counters,
+    identity::Rejection,
+    log::Throttle,
+    upstream::{Upstream, X_FORWARDED_FOR},
+};
 
 /// One worker thread's proxy.
 pub(crate) struct Proxy {
@@ -43,27 +49,35 @@ impl Proxy {
         caller: &Arc<Caller>,
     ) -> Response<Body> {
         let (mut head, body) = request.into_parts();
-        let mut response = match head::prepare(&mut head, &caller.address) {
+        let is_behind_front = head.headers.contains_key(X_FORWARDED_FOR);
+        let prepared = head::prepare(&mut head, &caller.address);
+        let (body, body_closed) =
+            body::wrap(body, &mut head.headers, caller, is_behind_front, &self.shared.meter);
+        let mut response = match prepared {
             Ok(()) => match self.shared.meter.route(&head.method, head.uri.path()) {
                 Some(route) => self.write(route, head, body, caller).await,
                 None => self.pass(Request::from_parts(head, body)).await,
             },
             Err(reason) => {
-                discard(Request::from_parts(head, body));
+                drop(body);
                 answer::error(StatusCode::BAD_REQUEST, "InvalidRequest", reason)
             }
         };
-        // As the PDS does, or a browser would hide our answer from its script.
-        if response.extensions().get::<Relayed>().is_none() {
-            response
-                .headers_mut()
-                .insert(ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
+        if response.extensions().get::<Relayed>().is_some() {
+            return response;
         }
+        if let Some(closed) = body_closed
+            && response.status() != StatusCode::REQUEST_TIMEOUT
+        {
+            closed.await.ok();
+        }
+        // As the PDS does, or a browser would hide our answer from its script.
+        response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
         response
     }
 
     /// Forwards a request that is not a write, unless it asks for the budget: the layer answers that.
-    async fn pass(&self, request: Request<Incoming>) -> Response<Body> {
+    async fn pass(&self, request: Request<Body>) -> Response<Body> {
         let pds = service_fn(|request| async {
             Ok::<_, Infallible>(forward(&self.upstream, request).await)
         });
@@ -75,14 +89,14 @@ impl Proxy {
         &self,
         route: &str,
         mut head: Parts,
-        body: Incoming,
-        caller: &Arc<Caller>,
+        body: Body,
+        caller: &Caller,
     ) -> Response<Body> {
         let account = match self.shared.identity.verify(&head, route, &self.upstream).await {
             Ok(account) => account,
             Err(rejection) => return Box::pin(self.reject(route, head, body, rejection)).await,
         };
-        let (_in_flight, body) = caller.start_write(body);
+        let _in_flight = caller.start_write();
         let Some(encoding) = Encoding::of(&head.headers) else {
             head.extensions.insert(account);
             return self.meter(Request::from_parts(head, body)).await;
@@ -93,8 +107,15 @@ impl Proxy {
     }
 
     async fn meter(&self, request: Request<Body>) -> Response<Body> {
-        let pds = service_fn(|request| async {
+        let pds = service_fn(|mut request: Request<Body>| async {
+            let key = self.shared.bypass_key().filter(|_| !request.method().is_safe());
+            if let Some(key) = key {
+                key.add_to(request.headers_mut());
+            }
             let mut response = forward(&self.upstream, request).await;
+            if key.is_some() {
+                bypass::warn_if_ignored(response.headers());
+            }
             refund::mark_if_due(&mut response).await;
             Ok::<_, Infallible>(response)
         });
@@ -106,7 +127,7 @@ impl Proxy {
         &self,
         route: &str,
         head: Parts,
-        body: Incoming,
+        body: Body,
         rejection: Rejection,
     ) -> Response<Body> {
         static LOG: Throttle = Throttle::new();
@@ -116,11 +137,9 @@ impl Proxy {
         if LOG.is_due() {
             tracing::info!(route, reason = %rejection, "a write has no verified account");
         }
-        let request = Request::from_parts(head, Body::new(body));
         if !self.shared.meter.is_enforced() {
-            return forward(&self.upstream, request).await;
+            return forward(&self.upstream, Request::from_parts(head, body)).await;
         }
-        discard(request);
         rejection.into_response()
     }
 }

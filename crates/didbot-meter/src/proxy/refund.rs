@@ -1,4 +1,7 @@
-//! The answers that the PDS gives before it has written anything.
+//! The PDS's answers that are refunded: it did not accept the token, or its own limit refused.
+//!
+//! Any other error stays charged, since the PDS did work for a signed-in account. A write to
+//! another account's repo, for one, also gets 401, and must not be free.
 
 use std::{mem, time::Duration};
 
@@ -22,17 +25,24 @@ pub(super) async fn mark_if_due(response: &mut Response<Body>) {
 
 async fn is_due(response: &mut Response<Body>) -> bool {
     match response.status() {
-        StatusCode::UNAUTHORIZED | StatusCode::TOO_MANY_REQUESTS => true,
-        StatusCode::BAD_REQUEST => {
+        StatusCode::TOO_MANY_REQUESTS => true,
+        StatusCode::BAD_REQUEST | StatusCode::UNAUTHORIZED => {
             let start = Box::pin(peek(response.body_mut())).await;
             let json: Value = serde_json::from_slice(&start).unwrap_or_default();
-            matches!(json["error"].as_str(), Some("ExpiredToken" | "InvalidToken"))
+            json["error"].as_str().is_some_and(is_about_token)
         }
         _ => false,
     }
 }
 
-/// The start of a body, which is left as it was.
+fn is_about_token(error: &str) -> bool {
+    let of_session = matches!(error, "ExpiredToken" | "InvalidToken");
+    let of_oauth = matches!(error, "use_dpop_nonce" | "invalid_token" | "invalid_dpop_proof");
+    let of_service = error == "JwtExpired" || error.starts_with("BadJwt");
+    of_session || of_oauth || of_service
+}
+
+/// Reads the start of a body, and leaves the body as it was.
 async fn peek(body: &mut Body) -> Vec<u8> {
     let (mut start, mut frames) = (Vec::new(), Vec::new());
     let read = async {

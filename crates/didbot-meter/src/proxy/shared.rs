@@ -7,7 +7,7 @@ use didbot_serve::write_meter::{WriteMeter, WriteMeterLayer};
 use http::{Request, Uri};
 use tokio::time::sleep;
 
-use super::decode::Decoders;
+use super::{bypass::BypassKey, decode::Decoders};
 use crate::{
     admin::History,
     identity::{Identity, Secret, SignedIn},
@@ -26,6 +26,7 @@ pub(crate) struct Shared {
     pub(super) read_layer: WriteMeterLayer,
     pub(super) identity: Arc<Identity>,
     pub(super) decoders: Decoders,
+    bypass_key: Option<BypassKey>,
     upstream: Address,
     upstream_timeout: Duration,
     max_blob_bytes: u64,
@@ -48,10 +49,17 @@ impl Shared {
             history,
             identity,
             decoders: Decoders::new(largest.saturating_add(DECODED_SLACK_BYTES)),
+            bypass_key: setup.bypass_key_env.as_deref().map(BypassKey::from_env).transpose()?,
             upstream: setup.upstream.clone(),
             upstream_timeout: setup.upstream_timeout,
             max_blob_bytes: setup.settings.rules.spec().limits.max_blob_bytes.unwrap_or(u64::MAX),
         })
+    }
+
+    /// The key for a write that was just admitted. In shadow mode the PDS's limits are the only
+    /// ones, so they stay on.
+    pub(super) fn bypass_key(&self) -> Option<&BypassKey> {
+        self.bypass_key.as_ref().filter(|_| self.meter.is_enforced())
     }
 
     pub(super) fn connect(&self) -> Upstream {

@@ -1,7 +1,6 @@
 //! A request's body on its way to the PDS.
 
 use std::{
-    mem,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -9,9 +8,8 @@ use std::{
 
 use axum_core::body::Body;
 use bytes::Bytes;
-use didbot_serve::write_meter::discard;
 use http::{
-    HeaderMap, HeaderValue, Request,
+    HeaderMap, HeaderValue,
     header::{EXPECT, TRANSFER_ENCODING},
 };
 use http_body::{Body as _, Frame, SizeHint};
@@ -36,9 +34,6 @@ impl Progress {
 pub(super) struct Outgoing {
     body: Body,
     progress: Progress,
-    /// The caller's `Expect`, until it is asked for its body.
-    expect: Option<HeaderValue>,
-    is_over: bool,
 }
 
 impl Outgoing {
@@ -47,7 +42,9 @@ impl Outgoing {
         if body.size_hint().exact().is_none() {
             headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
-        Self { body, progress, expect: headers.remove(EXPECT), is_over: false }
+        // Our server asks the caller for the body when it is first read.
+        headers.remove(EXPECT);
+        Self { body, progress }
     }
 }
 
@@ -60,8 +57,6 @@ impl http_body::Body for Outgoing {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         let frame = Pin::new(&mut self.body).poll_frame(cx);
-        self.expect = None;
-        self.is_over = matches!(frame, Poll::Ready(None | Some(Err(_))));
         *self.progress.0.lock() = frame.is_ready().then(Instant::now);
         frame
     }
@@ -72,17 +67,5 @@ impl http_body::Body for Outgoing {
 
     fn size_hint(&self) -> SizeHint {
         self.body.size_hint()
-    }
-}
-
-/// The PDS may be down, or hang up once it has answered. Closing on the unread rest would reset
-/// the caller's connection, and lose that answer.
-impl Drop for Outgoing {
-    fn drop(&mut self) {
-        if !self.is_over && !self.body.is_end_stream() {
-            let mut request = Request::new(mem::take(&mut self.body));
-            request.headers_mut().extend(self.expect.take().map(|expect| (EXPECT, expect)));
-            discard(request);
-        }
     }
 }

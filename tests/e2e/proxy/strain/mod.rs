@@ -1,6 +1,7 @@
 //! The proxy under strain. `DIDBOT_STRAIN_SECONDS` sets how long the soak and the neighbours last.
 
 mod limits;
+mod memory;
 mod neighbours;
 mod soak;
 
