@@ -77,18 +77,14 @@ impl Rate {
     /// `cost` must be within the burst.
     #[inline]
     pub fn wait(&self, deficit: u128, cost: u64) -> Option<Micros> {
-        let shortfall = self.shortfall(deficit, cost);
-        (shortfall > 0).then(|| self.time_for(shortfall))
+        self.time_until(deficit, cost).filter(|_| cost > 0)
     }
 
-    /// The scaled amount that a bucket with this deficit still needs to pay `cost`.
+    /// Like [`wait`](Self::wait), but a free call also waits while the bucket is in debt.
     #[inline]
-    pub fn shortfall(&self, deficit: u128, cost: u64) -> u128 {
-        if cost == 0 {
-            0
-        } else {
-            (deficit + self.scaled(cost)).saturating_sub(self.scaled(self.burst))
-        }
+    pub fn time_until(&self, deficit: u128, cost: u64) -> Option<Micros> {
+        let shortfall = (deficit + self.scaled(cost)).saturating_sub(self.scaled(self.burst));
+        (shortfall > 0).then(|| self.time_for(shortfall))
     }
 }
 

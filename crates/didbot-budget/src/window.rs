@@ -36,10 +36,10 @@ impl WindowLog {
     }
 
     /// How long until `amount` more fits within `limit`, or `None` if it does now.
-    /// `amount` must be within the limit.
+    /// `amount` must be within the limit. An amount of 0 waits only while the log is over it.
     pub fn wait(&self, limit: u64, amount: u64, now: Micros) -> Option<Micros> {
         let mut excess = (self.total + u128::from(amount)).saturating_sub(limit.into());
-        if amount == 0 || excess == 0 {
+        if excess == 0 {
             return None;
         }
         let (expiry, _) = self.entries.iter().find(|(_, freed)| {
@@ -110,7 +110,10 @@ mod tests {
         assert_eq!((log.wait(5, 2, 10), log.wait(5, 3, 10)), (None, Some(100)));
         log.add(2, 150, 50);
         assert_eq!([1, 3, 4].map(|it| log.wait(5, it, 109)), [Some(1), Some(1), Some(41)]);
-        assert_eq!((log.wait(5, 3, 110), log.wait(1, 0, 50)), (None, None));
+        assert_eq!(
+            (log.wait(5, 3, 110), log.wait(5, 0, 50), log.wait(2, 0, 50)),
+            (None, None, Some(60))
+        );
         assert_eq!([109, 110, 150].map(|now| log.remaining(5, now)), [0, 3, 5]);
         log.add(1, 210, 110);
         assert_eq!((log.entries.len(), log.total, log.idle_at()), (2, 3, 210));

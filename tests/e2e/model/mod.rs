@@ -1,20 +1,41 @@
 //! The three promises: the meter decides as a slow, obvious model does, on seeded traces.
 
+mod bucket;
+mod calls;
+mod rules;
 mod scenario;
 mod slow;
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
-use didbot_serve::write_meter::{Call, ManualClock, Permit, WriteMeter};
+use didbot_serve::write_meter::{Account, Call, ManualClock, Permit, Spent, WriteMeter};
 
 pub use self::scenario::scenarios;
 use self::{
-    scenario::{Attempt, Scenario, Step},
-    slow::Model,
+    scenario::{ACCOUNTS, Attempt, Scenario, Step},
+    slow::{Model, Refused},
 };
 use crate::harness::app::{account, meter, ms};
 
-const ACCOUNTS: [&str; 2] = ["alice", "bob"];
+/// Every limit that a scenario can have.
+pub const LIMITS: [&str; 13] = [
+    "bytes",
+    "calls",
+    "channel",
+    "edits",
+    "follows",
+    "host_bytes",
+    "in_flight",
+    "ops",
+    "per_channel",
+    "quota",
+    "relay",
+    "scopes",
+    "volume",
+];
 
 /// Keeps the clock far from its end.
 const LONGEST_RETRY: Duration = Duration::from_secs(86_400 * 365);
@@ -22,9 +43,9 @@ const LONGEST_RETRY: Duration = Duration::from_secs(86_400 * 365);
 struct Trace {
     meter: WriteMeter,
     clock: ManualClock,
-    models: [Model; 2],
-    /// Each permit with its account and its number in that account's model.
-    held: Vec<(Permit, usize, usize)>,
+    model: Model,
+    /// Each permit with its call's number in the model.
+    held: Vec<(Permit, usize)>,
     refused_by: BTreeSet<String>,
 }
 
@@ -33,13 +54,22 @@ impl Trace {
         self.clock.elapsed().as_micros() as u64
     }
 
+    fn account(&self, index: usize) -> Account {
+        let account = account(ACCOUNTS[index]);
+        if self.model.plans[index] == 1 { account.with_plan("other") } else { account }
+    }
+
     /// The error is the wait, or `None` if a limit whose wait is only a hint had a part in it.
     async fn charge(&mut self, attempt: &Attempt) -> Result<(), Option<Duration>> {
         let now = self.now();
-        let real = self.meter.charge(&account(ACCOUNTS[attempt.account]), &attempt.call()).await;
-        match (real, self.models[attempt.account].charge(attempt, now)) {
-            (Ok(permit), Ok(number)) => self.held.push((permit, attempt.account, number)),
-            (Err(refusal), Err(waits)) => {
+        let real = self.meter.charge(&self.account(attempt.account), &attempt.call()).await;
+        match (real, self.model.charge(attempt, now)) {
+            (Ok(permit), Ok(number)) => self.held.push((permit, number)),
+            (Err(refusal), Err(Refused::Never(limit))) => {
+                assert_eq!((refusal.limit(), refusal.wait()), (Some(limit), None));
+                return Err(None);
+            }
+            (Err(refusal), Err(Refused::Later(waits))) => {
                 let longest = waits.iter().map(|(_, wait)| *wait).max().unwrap();
                 assert_eq!(
                     refusal.wait(),
@@ -76,20 +106,31 @@ impl Trace {
                 }
             }
             Step::Advance { micros } => self.clock.advance(Duration::from_micros(micros)),
-            Step::Refund(pick) | Step::Finish(pick) => {
+            Step::Refund(pick) | Step::Settle(pick, _) | Step::Finish(pick) => {
                 let Some(pick) = pick.checked_rem(self.held.len()) else { return };
-                let ((permit, account, number), now) =
+                let ((permit, number), now) =
                     (self.held.remove(self.held.len() - 1 - pick), self.now());
-                if matches!(step, Step::Refund(_)) {
-                    permit.refund().await;
-                    self.models[account].refund(number, now);
-                } else {
-                    self.models[account].finish(number);
+                match *step {
+                    Step::Refund(_) => {
+                        permit.refund().await;
+                        self.model.settle(number, None, now);
+                    }
+                    Step::Settle(_, spent @ [ops, bytes]) => {
+                        let ops = Spent::ops(ops.map_or(-1, i128::from));
+                        permit.settle(bytes.map_or(ops, |bytes| ops.with_bytes(bytes))).await;
+                        self.model.settle(number, Some(spent), now);
+                    }
+                    _ => self.model.finish(number),
                 }
+            }
+            Step::SwitchPlan(account) => self.model.plans[account] ^= 1,
+            Step::Reset(account) => {
+                assert!(self.meter.reset(&self.account(account)).await);
+                self.model.reset(account);
             }
             Step::Bystanders => {
                 for n in 0..130 {
-                    let call = Call::new("putRecord").with_ops(0);
+                    let call = Call::new("other").with_ops(0);
                     drop(self.meter.charge(&account(&n.to_string()), &call).await);
                 }
             }
@@ -100,18 +141,24 @@ impl Trace {
 /// Runs a scenario with `more_config` added to its own, and gives the limits that refused.
 pub async fn assert_follows_model(scenario: &Scenario, more_config: &str) -> BTreeSet<String> {
     let (meter, clock) = meter(&(scenario.rules.toml() + more_config));
-    let models = ACCOUNTS.map(|_| Model::new(&scenario.rules));
-    let mut trace = Trace { meter, clock, models, held: Vec::new(), refused_by: BTreeSet::new() };
+    let model = Model::new(&scenario.rules);
+    let mut trace = Trace { meter, clock, model, held: Vec::new(), refused_by: BTreeSet::new() };
     for (number, step) in scenario.steps.iter().enumerate() {
         trace.step(step).await;
-        for (name, model) in ACCOUNTS.into_iter().zip(&trace.models) {
-            let budget = trace.meter.budget(&account(name)).await;
-            let remaining =
-                [budget.ops(), budget.bytes()].map(|it| it.unwrap().remaining().unwrap());
-            assert_eq!(remaining, model.remaining(trace.now()), "step {number} of {scenario:?}");
+        // Asking moves an account to its plan's figures, so it must not always come first.
+        if matches!(step, Step::SwitchPlan(_)) && number % 2 == 0 {
+            continue;
+        }
+        for account in 0..ACCOUNTS.len() {
+            let budget = trace.meter.budget(&trace.account(account)).await;
+            let built_in = [("ops", budget.ops()), ("bytes", budget.bytes())].into_iter();
+            let built_in = built_in.filter_map(|(name, it)| Some((name, it?.remaining()?)));
+            let named = budget.named_limits().filter_map(|it| Some((it.name(), it.remaining()?)));
+            let (told, now) = (BTreeMap::from_iter(built_in.chain(named)), trace.now());
+            assert_eq!(told, trace.model.remaining(account, now), "step {number} of {scenario:?}");
         }
     }
-    trace.models.iter().for_each(|model| model.assert_bound(trace.now()));
+    trace.model.assert_bound(trace.now());
     trace.refused_by
 }
 
@@ -121,6 +168,5 @@ async fn the_meter_decides_as_the_model_does_up_to_the_largest_values() {
     for scenario in scenarios(400, u32::MAX.into(), u64::MAX) {
         refused_by.extend(assert_follows_model(&scenario, "").await);
     }
-    let limits = ["bytes", "calls", "channel", "edits", "in_flight", "ops", "scopes"];
-    assert_eq!(Vec::from_iter(refused_by), limits);
+    assert_eq!(Vec::from_iter(refused_by), LIMITS);
 }

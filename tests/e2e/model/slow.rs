@@ -1,191 +1,307 @@
-//! One account, as the manual tells it: levels in rational numbers, and lists that forget nothing.
+//! A whole host, as the manual tells it: exact levels, and lists that forget nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use num_rational::BigRational;
 
-use super::scenario::{Attempt, Rules};
+use super::{
+    bucket::{Bucket, Usage, exact},
+    calls::{Calls, Waits, scopes_wait},
+    rules::{Figures, Per, Rules, Unit},
+    scenario::{Attempt, EXEMPT},
+};
 
-const SECOND: u64 = 1_000_000;
-const HINT: u64 = 100_000;
-
-fn exact(number: u64) -> BigRational {
-    BigRational::from_integer(number.into())
+/// Whose counter it is. A shared one has no account.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Counter {
+    limit: usize,
+    account: Option<usize>,
+    channel: Option<u8>,
 }
 
-#[derive(Clone)]
-pub struct Bucket {
-    per_micro: BigRational,
-    burst: BigRational,
-    level: BigRational,
+/// What one call spent of one counter.
+struct Spending {
+    call: usize,
+    counter: Counter,
+    figures: Figures,
     at: u64,
+    /// Net of refunds.
+    amount: u64,
+    /// For a bucket: its deficit just afterwards, less the refunds of earlier calls since.
+    deficit: BigRational,
+    /// For a window.
+    expiry: u64,
 }
 
-impl Bucket {
-    fn full((rate, burst): (u64, u64), period: u64) -> Self {
-        Self {
-            per_micro: exact(rate) / exact(period),
-            burst: exact(burst),
-            level: exact(burst),
-            at: 0,
-        }
-    }
-
-    fn level(&self, now: u64) -> BigRational {
-        (&self.level + &self.per_micro * exact(now - self.at)).min(self.burst.clone())
-    }
-
-    fn add(&mut self, now: u64, tokens: BigRational) {
-        (self.level, self.at) = (self.level(now) + tokens, now);
-    }
-
-    fn time_to(&self, now: u64, level: BigRational) -> u64 {
-        let micros = ((level - self.level(now)) / &self.per_micro).ceil().max(exact(0));
-        micros.to_integer().try_into().unwrap_or(u64::MAX)
-    }
-}
-
-/// An admitted call.
-struct Charge {
-    attempt: Attempt,
-    at: u64,
-    /// For each bucket: what it lacked just afterwards, less the refunds of earlier charges since.
-    lack: [BigRational; 2],
-    is_refunded: bool,
-    is_in_flight: bool,
+#[derive(Debug)]
+pub enum Refused {
+    Later(Waits),
+    Never(&'static str),
 }
 
 pub struct Model {
     rules: Rules,
-    buckets: [Bucket; 2],
-    lines: BTreeMap<Option<u8>, Bucket>,
-    charges: Vec<Charge>,
+    /// For each account, 1 if it is on the other plan.
+    pub plans: [usize; 3],
+    calls: [Calls; 3],
+    buckets: BTreeMap<Counter, Bucket>,
+    /// By limit and account.
+    usage: BTreeMap<(usize, usize), Usage>,
+    admitted: Vec<Attempt>,
+    spendings: Vec<Spending>,
+    /// The buckets that went into debt or changed figures. The plain bound is not theirs.
+    unbound: BTreeSet<Counter>,
 }
-
-/// The limits that refuse, each with its wait in microseconds.
-pub type Waits = Vec<(&'static str, u64)>;
 
 impl Model {
     pub fn new(rules: &Rules) -> Self {
-        let buckets = rules.buckets.map(|figures| Bucket::full(figures, 3_600 * SECOND));
-        Self { rules: rules.clone(), buckets, lines: BTreeMap::new(), charges: Vec::new() }
+        let (plans, calls, buckets, usage, admitted, spendings, unbound) = Default::default();
+        Self { rules: rules.clone(), plans, calls, buckets, usage, admitted, spendings, unbound }
     }
 
-    pub fn remaining(&self, now: u64) -> [u64; 2] {
-        self.buckets.each_ref().map(|bucket| bucket.level(now).to_integer().try_into().unwrap())
+    /// The counter of a limit, and its figures, if it binds this account in this channel.
+    fn counter(
+        &self,
+        limit: usize,
+        account: usize,
+        channel: Option<u8>,
+    ) -> Option<(Counter, Figures)> {
+        let rule = &self.rules.limits[limit];
+        let counter = match rule.per {
+            Per::Host => Counter { limit, account: None, channel: None },
+            _ if account == EXEMPT => return None,
+            Per::Account => Counter { limit, account: Some(account), channel: None },
+            Per::Channel => Counter { limit, account: Some(account), channel: Some(channel?) },
+        };
+        Some((counter, rule.figures[self.plans[account]]))
+    }
+
+    /// A bucket takes the figures of whatever touches it.
+    fn bucket(&mut self, counter: Counter, figures: Figures, now: u64) -> &mut Bucket {
+        let bucket = self.buckets.entry(counter).or_insert_with(|| Bucket::full(figures));
+        if bucket.figures != figures {
+            bucket.change(now, figures);
+            self.unbound.insert(counter);
+            self.spendings
+                .iter_mut()
+                .filter(|it| it.counter == counter)
+                .for_each(|it| it.deficit = exact(0));
+        }
+        bucket
+    }
+
+    fn usage(&self, limit: usize, account: usize) -> Usage {
+        self.usage.get(&(limit, account)).copied().unwrap_or_default()
+    }
+
+    fn in_window(&self, counter: Counter, at: u64) -> u64 {
+        self.spendings
+            .iter()
+            .filter(|it| it.counter == counter && it.expiry > at)
+            .map(|it| it.amount)
+            .sum()
+    }
+
+    /// What is left of each limit that has no scope.
+    pub fn remaining(&mut self, account: usize, now: u64) -> BTreeMap<&'static str, u64> {
+        let limits = 0..self.rules.limits.len();
+        let remaining = |limit| {
+            let (counter, figures) = self.counter(limit, account, None)?;
+            let usage = self.usage(limit, account);
+            let left = match figures {
+                Figures::Window { limit, .. } => limit.saturating_sub(self.in_window(counter, now)),
+                _ if counter.account.is_none() => {
+                    self.bucket(counter, figures, now).share(usage, now)
+                }
+                _ => self.bucket(counter, figures, now).remaining(now),
+            };
+            Some((self.rules.limits[limit].name, left))
+        };
+        limits.filter_map(remaining).collect()
+    }
+
+    fn charges(&self, attempt: &Attempt) -> Vec<(Counter, Figures, u64)> {
+        let charge = |limit: usize| {
+            let rule = &self.rules.limits[limit];
+            let amount = match rule.unit {
+                Unit::Ops => attempt.cost[0],
+                Unit::Follows => Some(attempt.follows).filter(|it| *it > 0)?,
+                Unit::Bytes => attempt.cost[1],
+                Unit::Calls(weight) if attempt.route == "edit" => weight,
+                Unit::Calls(_) => 1,
+            };
+            let (counter, figures) = self.counter(limit, attempt.account, attempt.channel)?;
+            (rule.routes.is_empty() || rule.routes.contains(&attempt.route))
+                .then_some((counter, figures, amount))
+        };
+        (0..self.rules.limits.len()).filter_map(charge).collect()
     }
 
     /// Admits the call and gives its number, or refuses it.
-    pub fn charge(&mut self, attempt: &Attempt, now: u64) -> Result<usize, Waits> {
-        let mut waits = self.pass_gate(attempt.line, now);
-        for (at, name) in ["ops", "bytes"].into_iter().enumerate() {
-            waits.push((name, self.buckets[at].time_to(now, exact(attempt.cost[at]))));
+    pub fn charge(&mut self, attempt: &Attempt, now: u64) -> Result<usize, Refused> {
+        let (account, charges) = (attempt.account, self.charges(attempt));
+        let mut waits = match account {
+            EXEMPT => Vec::new(),
+            _ => self.calls[account].enter(&self.rules, attempt.line, now),
+        };
+        if let Some((counter, ..)) = charges.iter().find(|(_, it, amount)| *amount > it.size()) {
+            return Err(Refused::Never(self.rules.limits[counter.limit].name));
         }
-        waits.extend(self.window_waits(attempt, now));
+        for &(counter, figures, amount) in &charges {
+            waits.push((
+                self.rules.limits[counter.limit].name,
+                self.wait(account, counter, figures, amount, now),
+            ));
+        }
+        let channel = charges.iter().find_map(|(counter, ..)| counter.channel);
+        let idle_in = |channel| self.idle_at(account, channel).saturating_sub(now);
+        waits.push(("scopes", scopes_wait(&self.rules, channel, idle_in)));
         waits.retain(|(_, wait)| *wait > 0);
         if !waits.is_empty() {
-            waits.push(("calls", self.calls_wait(attempt.line, now)));
-            return Err(waits);
+            waits.push(("calls", self.calls[account].wait(attempt.line, now)));
+            return Err(Refused::Later(waits));
         }
-        let lack = [0, 1].map(|at| {
-            self.buckets[at].add(now, -exact(attempt.cost[at]));
-            &self.buckets[at].burst - &self.buckets[at].level
-        });
-        let attempt = attempt.clone();
-        self.charges.push(Charge {
-            attempt,
-            at: now,
-            lack,
-            is_refunded: false,
-            is_in_flight: true,
-        });
-        Ok(self.charges.len() - 1)
+        let call = self.admitted.len();
+        self.admitted.push(attempt.clone());
+        self.calls[account].in_flight.push(attempt.line);
+        charges
+            .into_iter()
+            .for_each(|(counter, figures, amount)| self.spend(call, counter, figures, amount, now));
+        Ok(call)
     }
 
-    pub fn finish(&mut self, number: usize) {
-        self.charges[number].is_in_flight = false;
-    }
-
-    pub fn refund(&mut self, number: usize, now: u64) {
-        for (at, bucket) in self.buckets.iter_mut().enumerate() {
-            let charge = &self.charges[number];
-            let unrefilled = &charge.lack[at] - &bucket.per_micro * exact(now - charge.at);
-            let back = unrefilled.clamp(exact(0), exact(charge.attempt.cost[at]));
-            bucket.add(now, back.clone());
-            self.charges[number..].iter_mut().for_each(|later| later.lack[at] -= &back);
+    fn wait(
+        &mut self,
+        account: usize,
+        counter: Counter,
+        figures: Figures,
+        amount: u64,
+        now: u64,
+    ) -> u64 {
+        let usage = self.usage(counter.limit, account);
+        match figures {
+            Figures::Window { limit, .. } => {
+                let moments = self.spendings.iter().map(|it| it.expiry.max(now)).chain([now]);
+                moments.filter(|at| self.in_window(counter, *at) + amount <= limit).min().unwrap()
+                    - now
+            }
+            _ if counter.account.is_none() => {
+                self.bucket(counter, figures, now).time_to_share(usage, amount, now)
+            }
+            _ => self.bucket(counter, figures, now).time_to(now, exact(amount)),
         }
-        self.charges[number].is_refunded = true;
-        self.finish(number);
     }
 
-    fn calls_wait(&self, line: Option<u8>, now: u64) -> u64 {
-        self.lines.get(&line).map_or(0, |calls| calls.time_to(now, exact(1)))
+    fn idle_at(&self, account: usize, channel: Option<u8>) -> u64 {
+        let is_its =
+            |counter: &Counter| (counter.account, counter.channel) == (Some(account), channel);
+        let windows = self.spendings.iter().filter(|it| is_its(&it.counter) && it.amount > 0);
+        let buckets = self.buckets.iter().filter(|(counter, _)| is_its(counter));
+        windows.map(|it| it.expiry).chain(buckets.map(|(_, it)| it.idle_at)).max().unwrap_or(0)
     }
 
-    fn in_flight(&self, line: Option<u8>) -> usize {
-        let held = self.charges.iter().filter(|it| it.is_in_flight && it.attempt.line == line);
-        self.rules.in_flight.map_or(0, |_| held.count())
-    }
-
-    fn pass_gate(&mut self, line: Option<u8>, now: u64) -> Waits {
-        let idle_in = |line| match self.in_flight(line) {
-            0 => self.lines.get(&line).map_or(0, |calls| calls.time_to(now, calls.burst.clone())),
-            _ => u64::MAX,
-        };
-        let crowded = self.scopes_wait(line, idle_in);
-        if crowded > 0 {
-            return vec![("scopes", if crowded == u64::MAX { HINT } else { crowded })];
+    fn spend(&mut self, call: usize, counter: Counter, figures: Figures, amount: u64, now: u64) {
+        let (mut deficit, mut expiry) = (exact(0), 0);
+        if let Figures::Window { period, .. } = figures {
+            let is_exact = matches!(self.rules.limits[counter.limit].unit, Unit::Calls(_));
+            expiry = period + if is_exact { now } else { now.next_multiple_of(period / 100) };
+        } else {
+            let bucket = self.bucket(counter, figures, now);
+            bucket.overdraw(now, amount, counter.account.is_none());
+            deficit = &bucket.burst - bucket.level(now);
+            self.change_usage(call, counter, now, |parts, _| parts + amount * 256);
         }
-        let calls = self.calls_wait(line, now);
-        if let (Some(figures), 0) = (self.rules.calls, calls) {
-            self.lines.entry(line).or_insert(Bucket::full(figures, SECOND)).add(now, -exact(1));
-        }
-        let is_full = self.rules.in_flight == Some(self.in_flight(line));
-        vec![("calls", calls), ("in_flight", if is_full { HINT } else { 0 })]
+        self.spendings.push(Spending { call, counter, figures, at: now, amount, deficit, expiry });
     }
 
-    /// How long until `value` fits among those that are not idle yet.
-    fn scopes_wait(&self, value: Option<u8>, idle_in: impl Fn(Option<u8>) -> u64) -> u64 {
-        let in_use = BTreeSet::from_iter((0..3).map(Some).filter(|it| idle_in(*it) > 0));
-        let fits =
-            value.is_none() || in_use.contains(&value) || in_use.len() < self.rules.max_scopes;
-        if fits { 0 } else { in_use.into_iter().map(idle_in).min().unwrap() }
+    fn change_usage(
+        &mut self,
+        call: usize,
+        counter: Counter,
+        now: u64,
+        change: impl Fn(u64, &Bucket) -> u64,
+    ) {
+        if counter.account.is_none() {
+            let (bucket, account) = (&self.buckets[&counter], self.admitted[call].account);
+            let parts = change(bucket.decayed(self.usage(counter.limit, account), now), bucket);
+            self.usage.insert((counter.limit, account), Usage(parts.min(1 << 49), now));
+        }
     }
 
-    fn window_waits(&self, attempt: &Attempt, now: u64) -> Waits {
-        // For each slot that is still taken, how long until it is free.
-        let slots = |period_ms: u64, spends: &dyn Fn(&Attempt) -> bool| -> Vec<u64> {
-            let kept = self.charges.iter().filter(|it| !it.is_refunded && spends(&it.attempt));
-            kept.map(|it| (it.at + period_ms * 1_000).saturating_sub(now))
-                .filter(|it| *it > 0)
-                .collect()
-        };
-        let wait = |limit, slots: Vec<u64>| if slots.len() < limit { 0 } else { slots[0] };
-        let mut waits = Vec::new();
-        if let Some((limit, period)) = self.rules.windows[0]
-            && attempt.route != "putRecord"
-            && attempt.channel.is_some()
-        {
-            let of =
-                |channel| slots(period, &|it| it.route != "putRecord" && it.channel == channel);
-            waits.push(("channel", wait(limit, of(attempt.channel))));
-            let idle_in = |channel| of(channel).last().copied().unwrap_or(0);
-            waits.push(("scopes", self.scopes_wait(attempt.channel, idle_in)));
-        }
-        if let (Some((limit, period)), "edit") = (self.rules.windows[1], attempt.route) {
-            waits.push(("edits", wait(limit, slots(period, &|it| it.route == "edit"))));
-        }
-        waits
+    pub fn finish(&mut self, call: usize) {
+        let Attempt { account, line, .. } = self.admitted[call];
+        let in_flight = &mut self.calls[account].in_flight;
+        in_flight.remove(in_flight.iter().position(|it| *it == line).unwrap());
     }
 
-    /// The first promise, checked apart from the rules above: the calls that were not refunded would
-    /// have fitted into a bucket on their own, and it would hold no less than this one does.
+    /// With no `spent`, it is a refund.
+    pub fn settle(&mut self, call: usize, spent: Option<[Option<u64>; 2]>, now: u64) {
+        let attempt = self.admitted[call].clone();
+        let mut changes = Vec::new();
+        for (index, it) in self.spendings.iter().enumerate().filter(|(_, it)| it.call == call) {
+            let (charged, actual) = match self.rules.limits[it.counter.limit].unit {
+                Unit::Ops => (attempt.cost[0], spent.map(|it| it[0])),
+                Unit::Follows => {
+                    (attempt.follows, spent.map(|it| it[0].map(|it| it.min(attempt.follows))))
+                }
+                Unit::Bytes => (attempt.cost[1], spent.map(|it| it[1])),
+                Unit::Calls(weight) => {
+                    (if attempt.route == "edit" { weight } else { 1 }, spent.map(|_| None))
+                }
+            };
+            let most =
+                if it.counter.account.is_none() { charged + it.figures.size() } else { u64::MAX };
+            changes.push((index, charged, actual.map_or(0, |it| it.unwrap_or(charged).min(most))));
+        }
+        if changes.iter().any(|(_, charged, actual)| charged != actual) {
+            for (index, charged, actual) in changes {
+                let Spending { counter, figures, .. } = self.spendings[index];
+                if actual > charged {
+                    self.spend(call, counter, figures, actual - charged, now);
+                    self.unbound.insert(counter);
+                } else {
+                    self.give_back(index, charged - actual, now);
+                }
+            }
+        }
+        self.finish(call);
+    }
+
+    fn give_back(&mut self, index: usize, amount: u64, now: u64) {
+        let Spending { call, counter, figures, at, .. } = self.spendings[index];
+        self.spendings[index].amount = self.spendings[index].amount.saturating_sub(amount);
+        if let Figures::Bucket { .. } = figures {
+            let refilled = &self.bucket(counter, figures, now).per_micro * exact(now - at);
+            let back = (&self.spendings[index].deficit - refilled).clamp(exact(0), exact(amount));
+            self.bucket(counter, figures, now).add(now, back.clone());
+            let later = self.spendings[index..].iter_mut().filter(|it| it.counter == counter);
+            later.for_each(|it| it.deficit -= &back);
+            if amount > 0 {
+                self.change_usage(call, counter, now, |parts, bucket| {
+                    parts.saturating_sub(bucket.decayed(Usage(amount * 256, at), now))
+                });
+            }
+        }
+    }
+
+    pub fn reset(&mut self, account: usize) {
+        self.buckets.retain(|counter, _| counter.account != Some(account));
+        for it in self.spendings.iter_mut().filter(|it| it.counter.account == Some(account)) {
+            (it.amount, it.deficit) = (0, exact(0));
+        }
+    }
+
+    /// The first promise, checked apart from the rules above: the calls, net of refunds, would have
+    /// fitted into a bucket on their own, and it would hold no less than this one does.
     pub fn assert_bound(&self, now: u64) {
-        for (at, bucket) in self.buckets.iter().enumerate() {
-            let mut alone = Bucket::full(self.rules.buckets[at], 3_600 * SECOND);
-            for charge in self.charges.iter().filter(|charge| !charge.is_refunded) {
-                alone.add(charge.at, -exact(charge.attempt.cost[at]));
-                assert!(alone.level >= exact(0), "more than the burst and the refill was admitted");
+        for (counter, bucket) in self.buckets.iter().filter(|(it, _)| !self.unbound.contains(it)) {
+            let mut alone = Bucket::full(bucket.figures);
+            for spending in self.spendings.iter().filter(|it| it.counter == *counter) {
+                alone.add(spending.at, -exact(spending.amount));
+                assert!(
+                    alone.level(spending.at) >= exact(0),
+                    "more than the burst and the refill was admitted"
+                );
             }
             assert!(bucket.level(now) <= alone.level(now), "a refund gave back too much");
         }

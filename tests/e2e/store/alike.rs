@@ -11,20 +11,25 @@ use crate::{
         app::{STORE_VARIABLE, account},
         redis::{REDIS, Redis, VALKEY},
     },
-    model::{assert_follows_model, scenarios},
+    model::{LIMITS, assert_follows_model, scenarios},
 };
 
 /// The topics whose meters come from the harness.
-const SUITE: [&str; 11] = [
+const SUITE: [&str; 16] = [
     "auth::",
     "bodies::",
     "buckets::",
     "budget::",
     "charge::",
     "headers::",
+    "limits::",
+    "nested::",
+    "plans::",
     "refunds::",
     "routes::",
+    "settle::",
     "shadow::",
+    "shared::",
     "sockets::",
     "stacks::",
 ];
@@ -54,7 +59,7 @@ pub async fn assert_traces_follow_model(redis: &Redis, count: usize) -> BTreeSet
     let reasonable = scenarios(count, 360_000, 4 << 30);
     let largest = scenarios(count, u32::MAX.into(), 1 << 52);
     for (number, scenario) in reasonable.iter().chain(&largest).enumerate() {
-        if scenario.rules.buckets.iter().all(|(rate, burst)| burst.div_ceil(876_600) <= *rate) {
+        if scenario.rules.fits_redis() {
             let store = format!("{}prefix = 'trace{number}'", section(redis));
             refused_by.extend(assert_follows_model(scenario, &store).await);
         }
@@ -67,8 +72,7 @@ pub async fn assert_traces_follow_model(redis: &Redis, count: usize) -> BTreeSet
 async fn the_store_decides_as_the_model_does_up_to_the_largest_values() {
     for (program, count) in [(REDIS, 100), (VALKEY, 40)] {
         let refused_by = assert_traces_follow_model(&Redis::start_with(program, ""), count).await;
-        let limits = ["bytes", "calls", "channel", "edits", "in_flight", "ops", "scopes"];
-        assert_eq!(Vec::from_iter(refused_by), limits);
+        assert_eq!(Vec::from_iter(refused_by), LIMITS);
     }
 }
 

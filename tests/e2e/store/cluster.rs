@@ -38,7 +38,8 @@ async fn a_cluster_decides_as_the_model_does_and_uses_every_node() {
         node.run::<()>("SCRIPT FLUSH");
     }
     assert_eq!((crowd(&meter).await, ops_left(&meter, "7").await), (90, Some(998)));
-    assert!(assert_traces_follow_model(&nodes[1], 15).await.contains("channel"));
+    let refused_by = assert_traces_follow_model(&nodes[1], 40).await;
+    assert!(refused_by.contains("channel") && refused_by.contains("relay"), "{refused_by:?}");
 }
 
 #[tokio::test]

@@ -32,7 +32,7 @@ async fn the_rights_in_the_released_manual_are_enough() {
             node.run::<()>(&format!("ACL SETUSER default -@all {RELEASED_RIGHTS} +script|flush"));
         }
         assert_outlives_a_flush(nodes, |node| node.run("SCRIPT FLUSH")).await;
-        assert!(assert_traces_follow_model(&nodes[0], 4).await.contains("channel"));
+        assert!(assert_traces_follow_model(&nodes[0], 10).await.len() > 5);
 
         let meter = meter_on(&nodes[0], NEWER_LIMITS, &ManualClock::new());
         drop(charge(&meter, "alice", 10).await.unwrap());

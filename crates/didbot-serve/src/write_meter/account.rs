@@ -1,6 +1,12 @@
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    str::FromStr,
+    sync::Arc,
+};
 
 use arrayvec::ArrayString;
+use compact_str::CompactString;
 use didbot_config::internal::MAX_ACCOUNT_BYTES;
 
 /// Who pays for a write: any text of 1 to 2,048 bytes, compared exactly.
@@ -14,8 +20,27 @@ use didbot_config::internal::MAX_ACCOUNT_BYTES;
 /// request.extensions_mut().insert("did:plc:abc".parse::<Account>()?);
 /// # Ok::<(), didbot_serve::write_meter::AccountError>(())
 /// ```
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Account(Text);
+///
+/// It can also carry the plan and the scopes that your database has for it. Equality and hashing
+/// stay those of the text.
+///
+/// ```
+/// # use didbot_serve::write_meter::Account;
+/// let account = "org:42".parse::<Account>()?.with_plan("pro").with_scope("key", "k_81");
+/// assert_eq!(account, "org:42".parse()?);
+/// # Ok::<(), didbot_serve::write_meter::AccountError>(())
+/// ```
+#[derive(Clone)]
+pub struct Account {
+    text: Text,
+    details: Option<Arc<Details>>,
+}
+
+#[derive(Clone, Default)]
+struct Details {
+    plan: Option<CompactString>,
+    scopes: Vec<(CompactString, Box<[u8]>)>,
+}
 
 /// The length picks the variant, so equal texts are equal values.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -29,10 +54,57 @@ impl Account {
     /// Its text.
     #[inline]
     pub fn as_str(&self) -> &str {
-        match &self.0 {
+        match &self.text {
             Text::Inline(text) => text,
             Text::Shared(text) => text,
         }
+    }
+
+    /// Puts it on one of the config's `[plans]`, unless the config gives it a plan itself.
+    ///
+    /// A name that is not there means the defaults, and the meter warns once. When an account's
+    /// plan changes, what it has spent stays spent.
+    #[must_use]
+    pub fn with_plan(mut self, plan: impl AsRef<str>) -> Self {
+        Arc::make_mut(self.details.get_or_insert_default()).plan = Some(plan.as_ref().into());
+        self
+    }
+
+    /// Sets its value for the scope `name`, such as the API key that a request came with.
+    ///
+    /// The scope applies to all its calls, and beats a call's scope of the same name.
+    #[must_use]
+    pub fn with_scope(mut self, name: impl AsRef<str>, value: impl AsRef<[u8]>) -> Self {
+        let scopes = &mut Arc::make_mut(self.details.get_or_insert_default()).scopes;
+        scopes.retain(|(other, _)| other != name.as_ref());
+        scopes.push((name.as_ref().into(), value.as_ref().into()));
+        self
+    }
+
+    /// The plan that [`with_plan`](Self::with_plan) gave it.
+    #[inline]
+    pub fn plan(&self) -> Option<&str> {
+        self.details.as_ref()?.plan.as_deref()
+    }
+
+    /// Its value for the scope `name`.
+    pub fn scope(&self, name: &str) -> Option<&[u8]> {
+        let scopes = &self.details.as_ref()?.scopes;
+        scopes.iter().find(|(other, _)| other == name).map(|(_, value)| &**value)
+    }
+}
+
+impl PartialEq for Account {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+impl Eq for Account {}
+
+impl Hash for Account {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.text.hash(state);
     }
 }
 
@@ -44,7 +116,8 @@ impl FromStr for Account {
         if !(1..=MAX_ACCOUNT_BYTES).contains(&text.len()) {
             return Err(AccountError { bytes: text.len() });
         }
-        Ok(Self(ArrayString::from(text).map_or_else(|_| Text::Shared(text.into()), Text::Inline)))
+        let text = ArrayString::from(text).map_or_else(|_| Text::Shared(text.into()), Text::Inline);
+        Ok(Self { text, details: None })
     }
 }
 

@@ -1,4 +1,10 @@
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use didbot_config::{
     Config, ConfigError,
@@ -15,6 +21,8 @@ use super::{
     policy::Policy,
     store::Store,
 };
+
+static METERS_BUILT: AtomicU64 = AtomicU64::new(0);
 
 impl WriteMeter {
     /// A meter whose buckets are all full. Fails if the config does not pass the startup checks.
@@ -83,6 +91,7 @@ impl WriteMeterBuilder {
         let calls = CallLimiter::new(&policy, &clock);
         let observer = Observer::new(&settings.rules, self.hook, is_enforced, clock);
         Ok(WriteMeter(Arc::new(Inner {
+            id: METERS_BUILT.fetch_add(1, Relaxed),
             decider: Decider { policy, calls, store, observer, is_enforced },
             buffers: Buffers::new(settings.max_buffered_bytes),
             largest_body_bytes: settings.plan(&settings.writes).largest_request_bytes,

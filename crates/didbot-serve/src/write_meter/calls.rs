@@ -71,7 +71,7 @@ impl CallLimiter {
         payer: &Payer<'_>,
         call: &Call,
     ) -> Result<Option<InFlight>, Exceeded> {
-        let (key, scope) = (payer.key, self.scope_of(call));
+        let (key, scope) = (payer.key, self.scope_of(payer, call));
         self.table.update(key, |scopes, now| {
             let room = scopes.make_room(scope.as_slice(), self.max_scopes, now);
             room.map_err(|idle_at| Exceeded::scopes(self.max_scopes, idle_at, now))?;
@@ -94,13 +94,13 @@ impl CallLimiter {
 
     /// How the bucket would refuse the next attempt, if it would.
     pub(super) fn check(&self, payer: &Payer<'_>, call: &Call) -> Option<Exceeded> {
-        let (shard, scope) = (self.table.shard(payer.key), self.scope_of(call));
+        let (shard, scope) = (self.table.shard(payer.key), self.scope_of(payer, call));
         shard.read(payer.key, |scopes, now| self.out_of_calls(scopes.get(scope)?, now))
     }
 
-    fn scope_of(&self, call: &Call) -> Option<Key> {
+    fn scope_of(&self, payer: &Payer<'_>, call: &Call) -> Option<Key> {
         let name = self.scope.as_ref()?;
-        Some(self.secret.scope(name, call.scope(name)?))
+        Some(self.secret.scope(name, payer.scope(name, call)?))
     }
 
     fn out_of_calls(&self, state: &CallState, now: Micros) -> Option<Exceeded> {

@@ -1,6 +1,7 @@
 //! The only place where the meter reads the time.
 
 use std::{
+    fmt,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -11,16 +12,16 @@ use super::sync::lock;
 
 /// Where a meter takes its time from, for [`WriteMeterBuilder::clock`](super::WriteMeterBuilder::clock).
 ///
-/// Make one from a [`ManualClock`], or with [`Clock::tokio`]. Whichever it is, `body_timeout` runs
-/// on tokio's clock.
-#[derive(Clone, Debug)]
+/// Make one from a [`ManualClock`], or with [`Clock::tokio`] or [`Clock::from_fn`]. Whichever it is,
+/// `body_timeout` runs on tokio's clock.
+#[derive(Clone)]
 pub struct Clock(Source);
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 enum Source {
     Monotonic { start: Instant },
     Tokio { start: tokio::time::Instant },
-    Manual(ManualClock),
+    Function(Arc<dyn Fn() -> Duration + Send + Sync>),
 }
 
 impl Clock {
@@ -35,6 +36,17 @@ impl Clock {
         Self(Source::Tokio { start: tokio::time::Instant::now() })
     }
 
+    /// Asks `elapsed` for the time since any fixed moment. It must be quick, and never go back.
+    ///
+    /// ```
+    /// # use didbot_serve::write_meter::Clock;
+    /// let start = std::time::Instant::now();
+    /// let sixty_times_as_fast = Clock::from_fn(move || start.elapsed() * 60);
+    /// ```
+    pub fn from_fn(elapsed: impl Fn() -> Duration + Send + Sync + 'static) -> Self {
+        Self(Source::Function(Arc::new(elapsed)))
+    }
+
     /// The system's monotonic clock. A raw processor counter would be quicker to read, but it can
     /// go back, and then nothing refills.
     #[expect(clippy::disallowed_methods, reason = "this is the meter's clock")]
@@ -46,9 +58,15 @@ impl Clock {
         let elapsed = match &self.0 {
             Source::Monotonic { start } => start.elapsed(),
             Source::Tokio { start } => start.elapsed(),
-            Source::Manual(clock) => clock.elapsed(),
+            Source::Function(elapsed) => elapsed(),
         };
         elapsed.as_micros().min(1 << 63) as Micros
+    }
+}
+
+impl fmt::Debug for Clock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Clock").finish_non_exhaustive()
     }
 }
 
@@ -85,7 +103,7 @@ impl ManualClock {
 
 impl From<ManualClock> for Clock {
     fn from(clock: ManualClock) -> Self {
-        Self(Source::Manual(clock))
+        Self::from_fn(move || clock.elapsed())
     }
 }
 

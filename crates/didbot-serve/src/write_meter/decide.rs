@@ -7,7 +7,7 @@ use super::{
     calls::{CallLimiter, InFlight},
     observe::Observer,
     permit::Permit,
-    policy::{Charges, Payer, Policy},
+    policy::{Charges, Payer, Policy, check_size},
     refusal::{Cause, Exceeded, Refusal},
     store::Store,
 };
@@ -50,7 +50,9 @@ impl Decider {
 
     /// Checks that some wait could make the call fit, so that a hopeless body need not be read.
     pub(super) fn check_size(&self, attempt: &Attempt<'_>, call: &Call) -> Result<(), Cause> {
-        self.policy.resolve(&attempt.payer, attempt.route, call, &mut Charges::new())
+        let (Attempt { payer, route, .. }, mut charges) = (attempt, Charges::new());
+        self.policy.resolve(payer, route, call, &mut charges);
+        check_size(payer, route, call, &charges)
     }
 
     /// Reserves all the charges of a call, or finds the longest wait over all its limits.
@@ -60,7 +62,8 @@ impl Decider {
         call: &Call,
     ) -> Result<Permit, Cause> {
         let (payer, mut charges) = (&attempt.payer, Charges::new());
-        self.policy.resolve(payer, attempt.route, call, &mut charges)?;
+        self.policy.resolve(payer, attempt.route, call, &mut charges);
+        check_size(payer, attempt.route, call, &charges)?;
         let exceeded = match attempt.exceeded.take() {
             None if charges.is_empty() => return Ok(Permit::free()),
             None => match self.store.reserve(payer, &charges).await {
@@ -87,6 +90,17 @@ impl Decider {
         let outcome = outcome.map_err(Refusal);
         self.observer.observe(account, route, call, outcome.as_ref().err());
         if outcome.is_err() && !self.is_enforced { Ok(Permit::free()) } else { outcome }
+    }
+
+    /// Charges a call that was admitted earlier. Nothing can refuse it, and nobody hears of it.
+    pub(super) fn restore(&self, account: &Account, call: &Call) -> Permit {
+        let (payer, mut charges) = (self.policy.payer(account), Charges::new());
+        self.policy.resolve(&payer, self.policy.rules.route(call.name()), call, &mut charges);
+        charges
+            .iter_mut()
+            .for_each(|charge| charge.amount = charge.amount.min(charge.limit.size()));
+        let receipt = (!charges.is_empty()).then(|| self.store.restore(&payer, &charges));
+        receipt.flatten().map_or_else(Permit::free, |receipt| Permit::new(receipt, None))
     }
 
     fn calls_of(&self, payer: &Payer<'_>) -> Option<&CallLimiter> {

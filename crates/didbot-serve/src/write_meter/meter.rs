@@ -1,9 +1,6 @@
 use std::{fmt, sync::Arc, time::Duration};
 
-use didbot_budget::{
-    Budget, Call, HourlyBudget,
-    internal::{Rules, Spec},
-};
+use didbot_budget::{Budget, Call, HourlyBudget};
 use http::Method;
 
 use super::{
@@ -11,7 +8,7 @@ use super::{
     buffers::Buffers,
     decide::Decider,
     permit::Permit,
-    policy::{BYTES, OPS, Plan},
+    policy::{BYTES, NAMED, OPS, Plan},
     refusal::Refusal,
 };
 
@@ -33,6 +30,8 @@ pub struct WriteMeter(pub(super) Arc<Inner>);
 pub(super) struct Inner {
     pub(super) decider: Decider,
     // The rest is for the layer.
+    /// No two meters of one process have the same.
+    pub(super) id: u64,
     pub(super) buffers: Buffers,
     pub(super) body_timeout: Duration,
     pub(super) largest_body_bytes: u64,
@@ -62,7 +61,7 @@ impl WriteMeter {
         decider.conclude(Some(account), route, call, outcome)
     }
 
-    /// An account's own budget, with what is left in its buckets. Asking costs it nothing.
+    /// An account's own budget, with what is left of its limits. Asking costs it nothing.
     /// While a store is down whose `on_failure` is `"refuse"`, what is left is not told.
     ///
     /// ```
@@ -74,28 +73,69 @@ impl WriteMeter {
     pub async fn budget(&self, account: &Account) -> Budget {
         let Decider { policy, store, .. } = &self.0.decider;
         let payer = policy.payer(account);
-        let charges = payer.plan.unscoped();
+        let charges = payer.own_limits();
         let remaining = if charges.is_empty() { None } else { store.look(&payer, &charges).await };
-        self.told(payer.plan, remaining.as_deref().unwrap_or_default())
+        self.told(payer.plan, |position| {
+            let index = charges.binary_search_by_key(&position, |charge| charge.limit.position);
+            remaining.as_ref()?.get(index.ok()?).copied()
+        })
+    }
+
+    /// Makes an account's own buckets and windows full again, for every value of its scopes.
+    ///
+    /// What it took from a shared bucket stays taken, and still counts against its share. The result
+    /// is `false` if a shared store gave no answer.
+    ///
+    /// ```
+    /// # use didbot_serve::write_meter::*;
+    /// # async fn example(meter: WriteMeter, account: Account) {
+    /// meter.reset(&account).await;
+    /// # }
+    /// ```
+    pub async fn reset(&self, account: &Account) -> bool {
+        let Decider { policy, store, .. } = &self.0.decider;
+        store.reset(&policy.payer(account)).await
+    }
+
+    /// Charges a call that was admitted before this meter was built, so that budgets can outlive a
+    /// restart. Set the meter's [clock](super::Clock::from_fn) to each past call's time, in order.
+    ///
+    /// ```
+    /// # use didbot_serve::write_meter::*;
+    /// # let (clock, log) = (ManualClock::new(), Vec::<(std::time::Duration, Account, Call)>::new());
+    /// let meter = WriteMeter::builder(&Config::default()).clock(clock.clone()).build()?;
+    /// for (time, account, call) in log {
+    ///     clock.advance(time - clock.elapsed());
+    ///     drop(meter.restore(&account, &call));
+    /// }
+    /// # Ok::<(), ConfigError>(())
+    /// ```
+    ///
+    /// It is never refused, and takes no bucket below empty. It spends nothing of `[calls]`, and the
+    /// hook and the metrics do not hear of it. With `[store]` it does nothing.
+    pub fn restore(&self, account: &Account, call: &Call) -> Permit {
+        self.0.decider.restore(account, call)
     }
 
     /// The budget that is told to a caller with no account: the defaults, and no `remaining`.
     pub fn default_budget(&self) -> Budget {
-        self.told(&self.0.decider.policy.default, &[])
+        self.told(self.0.decider.policy.default_plan(), |_| None)
     }
 
-    fn told(&self, plan: &Plan, remaining: &[u64]) -> Budget {
-        let rules = &self.0.decider.policy.rules;
-        let Some(allowance) = &plan.allowance else {
-            let limits = Spec { limits: rules.spec().limits, ..Spec::default() };
-            let rules = Rules::new(limits, &mut Default::default());
-            return Budget::from_parts(Arc::new(rules), None, self.is_enforced());
-        };
-        let buckets = [(OPS, allowance.ops), (BYTES, allowance.bytes)].map(|(position, rate)| {
-            let bucket = HourlyBudget::new(rate.refill, rate.burst);
-            remaining.get(position).map_or(bucket, |&left| bucket.with_remaining(left))
+    /// `remaining` tells what is left of the limit at a position.
+    fn told(&self, plan: &Plan, remaining: impl Fn(usize) -> Option<u64>) -> Budget {
+        let (rules, allowance) = (&self.0.decider.policy.rules, plan.allowance.as_ref());
+        let buckets = allowance.map(|it| {
+            [(OPS, it.ops), (BYTES, it.bytes)].map(|(position, rate)| {
+                let bucket = HourlyBudget::new(rate.refill, rate.burst);
+                remaining(position).map_or(bucket, |left| bucket.with_remaining(left))
+            })
         });
-        Budget::from_parts(rules.clone(), Some(buckets), self.is_enforced())
+        let named = rules.limits().iter().enumerate().map(|(index, limit)| {
+            (allowance.map_or(limit.figures, |it| it.named[index]), remaining(NAMED + index))
+        });
+        let plan = allowance.and_then(|it| it.plan.clone());
+        Budget::for_account(rules, self.is_enforced(), plan, buckets, named)
     }
 
     /// The name of the route that meters a request, or `None` if the layer lets it pass untouched.
@@ -133,7 +173,7 @@ impl WriteMeter {
 impl fmt::Debug for WriteMeter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("WriteMeter")
-            .field("writes", &self.0.decider.policy.default.allowance)
+            .field("writes", &self.0.decider.policy.default_plan().allowance)
             .field("is_enforced", &self.0.decider.is_enforced)
             .finish_non_exhaustive()
     }

@@ -39,7 +39,10 @@
 //! # Cargo features
 //!
 //! - `axum` (default): routes are matched by the whole path under `Router::nest`.
-//! - `metrics`: decisions are counted through the `metrics` crate.
+//! - `metrics`: decisions are counted through the `metrics` crate, version 0.25. Each version of that
+//!   crate has a recorder of its own, so an exporter that is built on another sees none of ours.
+//!   `cargo tree --invert metrics` fails as ambiguous if you have two. Install the recorder before
+//!   you build the meter, so that every series starts at 0.
 //! - `redis`: with `[store]`, many processes share one budget through Redis or Valkey.
 
 // Each module uses only those below it.
@@ -66,6 +69,7 @@ mod clock;
 mod key;
 mod refusal;
 
+mod spent;
 mod sync;
 
 pub use didbot_budget::{
@@ -78,9 +82,13 @@ pub use self::{
     account::{Account, AccountError},
     builder::WriteMeterBuilder,
     clock::{Clock, ManualClock},
-    http::{Refund, ResponseFuture, WriteMeterLayer, WriteMeterService, discard},
+    http::{
+        BudgetService, Refund, ResponseFuture, WriteMeterLayer, WriteMeterService, discard,
+        take_authenticated,
+    },
     meter::WriteMeter,
     observe::Decision,
     permit::Permit,
     refusal::{Refusal, RefusalKind},
+    spent::Spent,
 };

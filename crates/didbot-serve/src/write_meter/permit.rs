@@ -2,6 +2,8 @@ use std::fmt;
 
 use super::{
     calls::InFlight,
+    policy::Settlement,
+    spent::Spent,
     store::{OpsLevel, Receipt},
 };
 
@@ -38,12 +40,31 @@ impl Permit {
     /// It never leaves more in a bucket than if the call had not come, so a late refund gives back
     /// less, or nothing. What the call spent of `[calls]` stays spent.
     pub async fn refund(self) {
-        self.refund_and_look().await;
+        self.finish(Settlement::Refund).await;
     }
 
-    /// Refunds the call, and tells the level of the ops bucket afterwards.
-    pub(super) async fn refund_and_look(self) -> Option<OpsLevel> {
-        self.receipt?.refund().await
+    /// Corrects the charge to what the call really cost.
+    ///
+    /// ```
+    /// # use didbot_serve::write_meter::*;
+    /// # fn import_rows() -> u64 { 11 }
+    /// # async fn example(meter: WriteMeter, account: Account) -> Result<(), Refusal> {
+    /// let permit = meter.charge(&account, &Call::new("import")).await?;
+    /// let rows = import_rows();
+    /// permit.settle(Spent::ops(rows)).await;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// Settling for less is a partial [refund](Self::refund). Settling for more is never refused.
+    /// The account's limits go into debt, and its later calls wait until that is worked off.
+    /// Limits that count calls stay as they were charged.
+    pub async fn settle(self, spent: Spent) {
+        self.finish(Settlement::Spent(spent)).await;
+    }
+
+    /// Settles the call, and tells the level of the ops bucket afterwards.
+    pub(super) async fn finish(self, settlement: Settlement) -> Option<OpsLevel> {
+        self.receipt?.settle(settlement).await
     }
 
     /// The level of the ops bucket just after the charge.

@@ -1,7 +1,7 @@
-use std::time::Duration;
+use std::{fmt, sync::Arc, time::Duration};
 
 use compact_str::CompactString;
-use didbot_budget::internal::{Micros, Oversize, SECOND, limit};
+use didbot_budget::internal::{Micros, Oversize, SECOND, Unit, limit};
 
 /// Told where nobody can know when a call in flight will end.
 const UNKNOWN_WAIT: Micros = SECOND / 10;
@@ -34,6 +34,8 @@ pub(super) enum Cause {
     Exceeded(Exceeded),
     #[error(transparent)]
     Oversize(Oversize),
+    #[error("the call is {amount} {unit}, and the limit `{name}` never admits more than {size}")]
+    LargerThanLimit { name: Arc<str>, unit: Unit, amount: u64, size: u64 },
     #[error("the batch has {writes} writes, and the most that can be admitted is {max}")]
     TooManyWrites { writes: u64, max: u64 },
     #[error("{0}")]
@@ -44,7 +46,7 @@ pub(super) enum Cause {
     SlowBody(Duration),
     #[error("the body is encoded; send it without a Content-Encoding")]
     Encoded,
-    #[error("a batch must be sent as UTF-8")]
+    #[error("the meter must read this body, so send it as UTF-8")]
     Charset,
     #[error("a write needs an authenticated account")]
     NoAccount,
@@ -61,7 +63,8 @@ pub(super) enum Cause {
 pub enum RefusalKind {
     /// 429: over a bucket, a window, the in-flight cap or `max_scopes`.
     RateLimitExceeded,
-    /// 400: a batch that cannot be counted or has too many writes, or a body that broke off.
+    /// 400: a body that cannot be counted or broke off, a batch with too many writes, or a call
+    /// with more ops than a named limit or its plan ever admits.
     InvalidRequest,
     /// 401: a write with no account.
     AuthMissing,
@@ -69,7 +72,7 @@ pub enum RefusalKind {
     RequestTimeout,
     /// 413: a call that is over its route's limit, or larger than a full bucket.
     PayloadTooLarge,
-    /// 415: an encoded body, or a batch that states a charset other than UTF-8.
+    /// 415: an encoded body, or one that must be read and states a charset other than UTF-8.
     UnsupportedMediaType,
     /// 503: the shared store is down and `on_failure` is `"refuse"`, or the bodies in memory have
     /// reached `max_buffered_bytes`.
@@ -96,10 +99,13 @@ impl Refusal {
     pub fn kind(&self) -> RefusalKind {
         match self.0 {
             Cause::Exceeded(_) => RefusalKind::RateLimitExceeded,
-            Cause::Oversize(_) => RefusalKind::PayloadTooLarge,
-            Cause::TooManyWrites { .. } | Cause::Uncountable(_) | Cause::BrokenBody => {
-                RefusalKind::InvalidRequest
+            Cause::Oversize(_) | Cause::LargerThanLimit { unit: Unit::Bytes, .. } => {
+                RefusalKind::PayloadTooLarge
             }
+            Cause::LargerThanLimit { .. }
+            | Cause::TooManyWrites { .. }
+            | Cause::Uncountable(_)
+            | Cause::BrokenBody => RefusalKind::InvalidRequest,
             Cause::SlowBody(_) => RefusalKind::RequestTimeout,
             Cause::Encoded | Cause::Charset => RefusalKind::UnsupportedMediaType,
             Cause::NoAccount => RefusalKind::AuthMissing,
@@ -109,13 +115,14 @@ impl Refusal {
         }
     }
 
-    /// The limit that refused: `ops`, `bytes`, `calls`, `in_flight`, `scopes` or a window's name.
-    /// Of several, it is the one with the longest wait. A call that is too large for
-    /// any wait names `ops` or `bytes`, and a call that is otherwise at fault names none.
+    /// The limit that refused: `ops`, `bytes`, `calls`, `in_flight`, `scopes`, or the name of a
+    /// bucket or a window. Of several, it is the one with the longest wait. A call that is too
+    /// large for any wait names its limit too. A call that is otherwise at fault names none.
     pub fn limit(&self) -> Option<&str> {
         match &self.0 {
             Cause::Exceeded(exceeded) => Some(&exceeded.name),
             Cause::Oversize(oversize) => Some(oversize.unit),
+            Cause::LargerThanLimit { name, .. } => Some(name),
             _ => None,
         }
     }
@@ -124,7 +131,7 @@ impl Refusal {
     /// waiting cannot help.
     ///
     /// It is only a hint for `in_flight` and `scopes`, for a body that was refused unread, and
-    /// for a 503.
+    /// for a 503. For a shared bucket it holds if nobody else writes meanwhile.
     pub fn wait(&self) -> Option<Duration> {
         match &self.0 {
             Cause::Exceeded(exceeded) => Some(Duration::from_millis(exceeded.wait_ms())),
@@ -138,13 +145,9 @@ impl Refusal {
 
 /// A limit that cannot pay for a call now, but will.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error(
-    "rate limit `{name}` exceeded: this call costs {cost}, and {left} of {size} are left; \
-     retry in {} ms",
-    self.wait_ms()
-)]
 pub(super) struct Exceeded {
     pub(super) name: CompactString,
+    pub(super) is_shared: bool,
     pub(super) wait: Micros,
     pub(super) cost: u64,
     pub(super) left: u64,
@@ -154,10 +157,30 @@ pub(super) struct Exceeded {
     pub(super) span: Micros,
 }
 
+impl fmt::Display for Exceeded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, cost, left, size, .. } = self;
+        if self.is_shared {
+            write!(
+                f,
+                "rate limit `{name}` exceeded: it is the host's, and all accounts share it; this \
+                 call costs {cost}, and this account may take {left} now"
+            )?;
+        } else {
+            write!(
+                f,
+                "rate limit `{name}` exceeded: this call costs {cost}, and {left} of {size} are left"
+            )?;
+        }
+        write!(f, "; retry in {} ms", self.wait_ms())
+    }
+}
+
 impl Exceeded {
     /// For a limit that has no room for one more call.
     pub(super) fn full(name: &'static str, size: u64, wait: Micros) -> Self {
-        Self { name: CompactString::const_new(name), wait, cost: 1, left: 0, size, span: wait }
+        let name = CompactString::const_new(name);
+        Self { name, is_shared: false, wait, cost: 1, left: 0, size, span: wait }
     }
 
     pub(super) fn in_flight(cap: u64) -> Self {

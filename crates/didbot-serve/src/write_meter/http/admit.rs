@@ -3,18 +3,16 @@
 use std::{fmt, mem, sync::Arc};
 
 use axum_core::{extract::Request, response::Response};
-use didbot_budget::{
-    Call,
-    internal::{Route, count_writes},
-};
-use http::header::{AUTHORIZATION, EXPECT};
+use didbot_budget::{Call, internal::Route};
+use http::header::EXPECT;
 
 use super::{
     auth::Authenticate,
     body,
     future::Admitted,
+    nested,
     request::{self, Length},
-    response::{self, HeaderStyle},
+    response::{self, HeaderStyle, OnRefusal},
 };
 use crate::write_meter::{
     account::Account, decide::Attempt, meter::WriteMeter, permit::Permit, refusal::Cause,
@@ -25,6 +23,7 @@ use crate::write_meter::{
 pub(super) struct Admitter {
     pub(super) meter: WriteMeter,
     pub(super) auth: Option<Arc<dyn Authenticate>>,
+    pub(super) on_refusal: Option<Arc<OnRefusal>>,
 }
 
 impl Admitter {
@@ -41,8 +40,13 @@ impl Admitter {
         request: &mut Request,
     ) -> Result<Admitted, Response> {
         let meter = &self.meter.0;
-        if let Some(auth) = &self.auth {
+        let is_decided = nested::is_decided(request, meter.id, route);
+        if let Some(auth) = self.auth.as_ref().filter(|it| !is_decided || !it.has_run(request)) {
             auth.run(request).await.inspect_err(|_| self.meter.discard(mem::take(request)))?;
+        }
+        let style = HeaderStyle::new(meter.has_atproto_headers, request.headers());
+        if is_decided {
+            return Ok(Admitted { permit: Permit::free(), style });
         }
         let account = request.extensions().get::<Account>().cloned();
         let mut call = length.call(route, request);
@@ -50,17 +54,19 @@ impl Admitter {
             Some(account) => self.decide(account, route, length, &mut call, request).await,
             None => Err(self.no_account()),
         };
-        let style = HeaderStyle::new(meter.has_atproto_headers, request.headers());
         match meter.decider.conclude(account.as_ref(), route, &call, outcome) {
             Ok(permit) => {
                 if let Some(bytes) = length.streamed(route).filter(|_| meter.decider.is_enforced) {
                     body::require_length(request.body_mut(), bytes, meter.body_timeout);
                 }
+                if account.is_some() {
+                    nested::set_decided(request, meter.id, route);
+                }
                 Ok(Admitted { permit, style })
             }
             Err(refusal) => {
                 self.meter.discard(mem::take(request));
-                Err(response::refusal(&refusal, style))
+                Err(response::refusal(refusal, style, self.on_refusal.as_deref()))
             }
         }
     }
@@ -99,18 +105,17 @@ impl Admitter {
         if meter.decider.is_enforced {
             request.headers_mut().remove(EXPECT);
         }
-        let max_bytes = route.max_bytes.unwrap_or(u64::MAX);
         let burst = payer.plan.allowance.as_ref().map(|allowance| allowance.bytes.burst);
+        // A plan's burst may be less than the route's limit.
+        let max_bytes = route.max_bytes.into_iter().chain(burst).min().unwrap_or(u64::MAX);
         let reservation = meter.buffers.reservation(payer.key, burst);
         let mut bytes =
             body::read(request.body_mut(), max_bytes, meter.body_timeout, reservation).await?;
-        let ops = match route.max_batch_writes {
-            Some(_) => count_writes(&bytes.joined())
-                .map_err(|error| Cause::Uncountable(error.to_string()))?,
-            None => route.ops,
-        };
-        call.set_cost(ops, bytes.len());
-        Ok(())
+        if !route.reads_body() {
+            call.set_cost(route.ops, bytes.len());
+            return Ok(());
+        }
+        route.read(&bytes.joined(), call).map_err(|error| Cause::Uncountable(error.to_string()))
     }
 
     fn no_account(&self) -> Cause {
@@ -118,21 +123,6 @@ impl Admitter {
             self.meter.0.decider.observer.log.hint_at_layer_order();
         }
         Cause::NoAccount
-    }
-
-    /// Answers a request for the budget. A caller without credentials is told the defaults.
-    pub(super) async fn tell_budget(self, mut request: Request) -> Response {
-        let has_credentials = request.headers().contains_key(AUTHORIZATION);
-        if let Some(auth) = &self.auth
-            && let Err(rejection) = auth.run(&mut request).await
-            && has_credentials
-        {
-            return rejection;
-        }
-        response::budget(&match request.extensions_mut().remove::<Account>() {
-            Some(account) => self.meter.budget(&account).await,
-            None => self.meter.default_budget(),
-        })
     }
 }
 

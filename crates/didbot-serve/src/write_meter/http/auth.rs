@@ -1,35 +1,64 @@
 //! Runs the host's extractor, behind a trait object so that the layer needs no type parameter.
 
-use std::{marker::PhantomData, mem};
+use std::{
+    marker::PhantomData,
+    mem,
+    sync::{Arc, Mutex},
+};
 
 use axum_core::{
     extract::{FromRequestParts, Request},
     response::{IntoResponse, Response},
 };
 use futures_util::future::BoxFuture;
+use http::request::Parts;
 
-use crate::write_meter::account::Account;
+use crate::write_meter::{account::Account, sync::lock};
 
 pub(super) trait Authenticate: Send + Sync {
     /// Puts the request's [`Account`] into its extensions, or returns the host's rejection.
     fn run<'a>(&'a self, request: &'a mut Request) -> BoxFuture<'a, Result<(), Response>>;
+
+    /// Whether a layer further out has left the extractor's value in the request.
+    fn has_run(&self, request: &Request) -> bool;
 }
 
-pub(super) struct Extractor<A, S> {
+/// Runs the extractor `A`. From its value, `keep` makes the account and a `K` for the extensions.
+struct Extractor<A, K, S, F> {
     state: S,
-    extractor: PhantomData<fn() -> A>,
+    keep: F,
+    types: PhantomData<fn() -> (A, K)>,
 }
 
-impl<A, S> Extractor<A, S> {
-    pub(super) fn new(state: S) -> Self {
-        Self { state, extractor: PhantomData }
-    }
-}
-
-impl<A, S> Authenticate for Extractor<A, S>
+/// Leaves the value for handlers that take `Extension<A>`.
+pub(super) fn as_extension<A, S>(state: S) -> impl Authenticate
 where
     A: FromRequestParts<S> + TryInto<Account> + Clone + Send + Sync + 'static,
     S: Send + Sync,
+{
+    let keep = |value: A| (value.clone().try_into().ok(), value);
+    Extractor { state, keep, types: PhantomData }
+}
+
+/// Leaves the value for [`take_authenticated`].
+pub(super) fn for_taking<A, S>(
+    state: S,
+    account: impl Fn(&A) -> Option<Account> + Send + Sync,
+) -> impl Authenticate
+where
+    A: FromRequestParts<S> + Send + 'static,
+    S: Send + Sync,
+{
+    let keep = move |value: A| (account(&value), Authenticated(Arc::new(Mutex::new(Some(value)))));
+    Extractor { state, keep, types: PhantomData }
+}
+
+impl<A, K, S, F> Authenticate for Extractor<A, K, S, F>
+where
+    A: FromRequestParts<S>,
+    K: Clone + Send + Sync + 'static,
+    S: Send + Sync,
+    F: Fn(A) -> (Option<Account>, K) + Send + Sync,
 {
     fn run<'a>(&'a self, request: &'a mut Request) -> BoxFuture<'a, Result<(), Response>> {
         Box::pin(async move {
@@ -38,12 +67,33 @@ where
             *request = Request::from_parts(parts, body);
             let extensions = request.extensions_mut();
             extensions.remove::<Account>();
-            let value = extracted.map_err(IntoResponse::into_response)?;
-            if let Ok(account) = value.clone().try_into() {
-                extensions.insert::<Account>(account);
+            let (account, kept) = (self.keep)(extracted.map_err(IntoResponse::into_response)?);
+            if let Some(account) = account {
+                extensions.insert(account);
             }
-            extensions.insert(value);
+            extensions.insert(kept);
             Ok(())
         })
     }
+
+    fn has_run(&self, request: &Request) -> bool {
+        request.extensions().get::<K>().is_some()
+    }
+}
+
+/// Extensions must be `Clone` and `Sync`, and an extractor's value need be neither.
+struct Authenticated<A>(Arc<Mutex<Option<A>>>);
+
+impl<A> Clone for Authenticated<A> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+/// The value that the layer has already extracted from this request, if it has.
+///
+/// Call it first in your extractor, so that the work is not done again for the handler. See
+/// [`WriteMeterLayer::authenticate_with`](super::WriteMeterLayer::authenticate_with) for an example.
+pub fn take_authenticated<A: Send + 'static>(parts: &mut Parts) -> Option<A> {
+    lock(&parts.extensions.remove::<Authenticated<A>>()?.0).take()
 }

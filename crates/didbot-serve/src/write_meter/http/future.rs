@@ -11,7 +11,7 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::response::HeaderStyle;
-use crate::write_meter::permit::Permit;
+use crate::write_meter::{permit::Permit, policy::Settlement, refusal::Refusal, spent::Spent};
 
 /// Put this into a response's extensions to give back the charge for a request that wrote nothing.
 ///
@@ -36,11 +36,20 @@ pub(super) struct Admitted {
 }
 
 impl Admitted {
-    async fn refund(self, mut response: Response) -> Response {
-        let level = self.permit.refund_and_look().await;
+    async fn settle(self, settlement: Settlement, mut response: Response) -> Response {
+        let level = self.permit.finish(settlement).await;
         self.style.add_to_admitted(&mut response, level);
         response
     }
+}
+
+/// What a response says of its request's cost. A [`Refusal`] is that of a meter further in.
+fn settlement(response: &Response) -> Option<Settlement> {
+    let extensions = response.extensions();
+    if extensions.get::<Refund>().is_some() || extensions.get::<Refusal>().is_some() {
+        return Some(Settlement::Refund);
+    }
+    extensions.get::<Spent>().copied().map(Settlement::Spent)
 }
 
 /// Ends with a request for the handler, or with the answer that is sent instead.
@@ -95,18 +104,13 @@ where
                 Projection::Handling { response, admitted } => {
                     let result = ready!(response.poll(cx));
                     let mut response = result.inspect_err(|_| *admitted = None)?.map(Body::new);
-                    let is_refunded = |_: &mut _| response.extensions().get::<Refund>().is_some();
-                    match admitted.take_if(is_refunded) {
-                        Some(admitted) => Self::answer(admitted.refund(response).boxed()),
-                        None => {
-                            if let Some(Admitted { permit, style }) = admitted {
-                                style.add_to_admitted(&mut response, permit.ops_level());
-                            }
-                            // The call is no longer in flight, even if this future is kept.
-                            *admitted = None;
-                            return Poll::Ready(Ok(response));
-                        }
-                    }
+                    // It is taken, so that the call is no longer in flight even if this future is kept.
+                    let Some(admitted) = admitted.take() else { return Poll::Ready(Ok(response)) };
+                    let Some(settlement) = settlement(&response) else {
+                        admitted.style.add_to_admitted(&mut response, admitted.permit.ops_level());
+                        return Poll::Ready(Ok(response));
+                    };
+                    Self::answer(admitted.settle(settlement, response).boxed())
                 }
                 Projection::Answering { response } => return response.poll_unpin(cx).map(Ok),
             };

@@ -40,7 +40,7 @@ impl Length {
 
     /// Whether the body must be read to be priced.
     pub(super) fn must_read(self, route: &Route) -> bool {
-        self == Self::Unknown || route.max_batch_writes.is_some()
+        self == Self::Unknown || route.reads_body()
     }
 
     /// The length of a body that is charged first, and then streamed through.
@@ -63,13 +63,13 @@ impl Length {
 
 /// Refuses a body that the server behind might decode into something else than was priced.
 pub(super) fn check_plain(headers: &HeaderMap, route: &Route) -> Result<(), Cause> {
-    if route.max_bytes.is_none() {
+    if route.max_bytes.is_none() && !route.reads_body() {
         return Ok(());
     }
     if headers.iter().any(is_encoding) {
         return Err(Cause::Encoded);
     }
-    if route.max_batch_writes.is_some() && !headers.get_all(CONTENT_TYPE).iter().all(is_utf8) {
+    if route.reads_body() && !headers.get_all(CONTENT_TYPE).iter().all(is_utf8) {
         return Err(Cause::Charset);
     }
     Ok(())

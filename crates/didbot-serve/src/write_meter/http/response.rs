@@ -49,7 +49,7 @@ impl HeaderStyle {
         let theirs = response.headers().get(REMAINING);
         let theirs = theirs.and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
         let is_tighter = theirs.is_some_and(|theirs| theirs < remaining);
-        if !is_tighter && response.status() != StatusCode::TOO_MANY_REQUESTS {
+        if !is_tighter && !is_limited(response) {
             let (reset_in, span) = (rate.time_for(deficit), rate.time_to_fill());
             self.add_rate_limit(response.headers_mut(), rate.burst, remaining, reset_in, span);
         }
@@ -86,7 +86,31 @@ impl HeaderStyle {
     }
 }
 
-pub(super) fn refusal(refusal: &Refusal, style: HeaderStyle) -> Response {
+/// Whether a handler, or a meter further in, has refused the request for its rate.
+fn is_limited(response: &Response) -> bool {
+    let refusal = response.extensions().get::<Refusal>();
+    refusal.map_or(response.status(), Refusal::status) == StatusCode::TOO_MANY_REQUESTS
+}
+
+impl Refusal {
+    /// The HTTP status that suits it. [`RefusalKind`] lists them.
+    pub fn status(&self) -> StatusCode {
+        match self.kind() {
+            RefusalKind::RateLimitExceeded => StatusCode::TOO_MANY_REQUESTS,
+            RefusalKind::InvalidRequest => StatusCode::BAD_REQUEST,
+            RefusalKind::AuthMissing => StatusCode::UNAUTHORIZED,
+            RefusalKind::RequestTimeout => StatusCode::REQUEST_TIMEOUT,
+            RefusalKind::PayloadTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            RefusalKind::UnsupportedMediaType => StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            RefusalKind::ServiceUnavailable => StatusCode::SERVICE_UNAVAILABLE,
+        }
+    }
+}
+
+/// Makes the status and the body of a refusal.
+pub(super) type OnRefusal = dyn Fn(&Refusal) -> Response + Send + Sync;
+
+fn xrpc_error(refusal: &Refusal) -> Response {
     // Some clients raise their typed error only if these are the only fields.
     #[derive(Serialize)]
     struct XrpcError<'a> {
@@ -97,15 +121,16 @@ pub(super) fn refusal(refusal: &Refusal, style: HeaderStyle) -> Response {
     let mut message = String::with_capacity(128);
     write!(message, "{refusal}").expect("a string takes any text");
     let mut response = json(&XrpcError { error: refusal.kind().as_str(), message: &message });
-    *response.status_mut() = match refusal.kind() {
-        RefusalKind::RateLimitExceeded => StatusCode::TOO_MANY_REQUESTS,
-        RefusalKind::InvalidRequest => StatusCode::BAD_REQUEST,
-        RefusalKind::AuthMissing => StatusCode::UNAUTHORIZED,
-        RefusalKind::RequestTimeout => StatusCode::REQUEST_TIMEOUT,
-        RefusalKind::PayloadTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-        RefusalKind::UnsupportedMediaType => StatusCode::UNSUPPORTED_MEDIA_TYPE,
-        RefusalKind::ServiceUnavailable => StatusCode::SERVICE_UNAVAILABLE,
-    };
+    *response.status_mut() = refusal.status();
+    response
+}
+
+pub(super) fn refusal(
+    refusal: Refusal,
+    style: HeaderStyle,
+    on_refusal: Option<&OnRefusal>,
+) -> Response {
+    let mut response = on_refusal.unwrap_or(&xrpc_error)(&refusal);
     let headers = response.headers_mut();
     if let Some(wait) = refusal.wait() {
         headers.insert(RETRY_AFTER, number((wait.as_millis() as u64).div_ceil(1_000)));
@@ -120,6 +145,7 @@ pub(super) fn refusal(refusal: &Refusal, style: HeaderStyle) -> Response {
             style.add_rate_limit(headers, size, left, wait, span);
         }
     }
+    response.extensions_mut().insert(refusal);
     response
 }
 

@@ -13,6 +13,7 @@ use tower_service::Service;
 
 use super::{
     admit::Admitter,
+    budget::tell_budget,
     future::ResponseFuture,
     request::{self, Length},
 };
@@ -45,7 +46,7 @@ where
         let mut request = request.map(Body::new);
         let path = request::path(&request);
         if request.method() == Method::GET && is_budget_path(path) {
-            return ResponseFuture::answer(self.admitter.clone().tell_budget(request).boxed());
+            return ResponseFuture::answer(tell_budget(self.admitter.clone(), request).boxed());
         }
         let (rules, method) =
             (&self.admitter.meter.0.decider.policy.rules, request.method().as_str());

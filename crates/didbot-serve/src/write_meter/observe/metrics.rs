@@ -44,7 +44,14 @@ impl Metrics {
         describe_gauge!(ACCOUNTS, "Accounts whose buckets or windows are in memory");
         describe_counter!(STORE_FAILURES, "Requests that the shared store did not answer");
         let refused = if is_enforced { "refused" } else { "shadow_refused" };
-        Self(rules.routes().iter().map(|route| RouteKeys::new(rules, route, refused)).collect())
+        let routes =
+            Vec::from_iter(rules.routes().iter().map(|it| RouteKeys::new(rules, it, refused)));
+        // Prometheus's `rate()` misses the first event of a series that did not start at 0.
+        for RouteKeys { admitted, ops, bytes, refused } in &routes {
+            [admitted, ops, bytes].into_iter().chain(refused.values()).for_each(|key| add(key, 0));
+        }
+        accounts_tracked(0);
+        Self(routes)
     }
 
     pub(super) fn count(&self, route: &Route, call: &Call, refusal: Option<&Refusal>) {
@@ -70,13 +77,22 @@ impl RouteKeys {
             let labels = [name.clone(), Label::new("outcome", outcome), Label::new("limit", limit)];
             Key::from_parts(DECISIONS, labels.to_vec())
         };
-        let windows = route.windows.iter().map(|&window| rules.windows()[window].name.clone());
-        let limits = limit::ALL.into_iter().chain(KINDS.map(RefusalKind::as_str)).map(Arc::from);
+        let named = route.limits.iter().map(|&(index, _)| rules.limits()[index].name.clone());
+        let can_refuse = |name: &&str| match *name {
+            limit::CALLS => rules.calls_rate().is_some(),
+            limit::SCOPES => rules.spec().max_scopes.is_some(),
+            _ => true,
+        };
+        let limits = limit::ALL
+            .into_iter()
+            .filter(can_refuse)
+            .chain(KINDS.map(RefusalKind::as_str))
+            .map(Arc::from);
         Self {
             admitted: decisions("admitted", "none".into()),
             ops: Key::from_parts(OPS, vec![name.clone()]),
             bytes: Key::from_parts(BYTES, vec![name.clone()]),
-            refused: limits.chain(windows).map(|it| (it.clone(), decisions(refused, it))).collect(),
+            refused: limits.chain(named).map(|it| (it.clone(), decisions(refused, it))).collect(),
         }
     }
 }

@@ -1,8 +1,8 @@
 //! How a limit stands. Both stores report this, so waits and remainders are worked out once.
 
-use didbot_budget::internal::{Micros, Rate};
+use didbot_budget::internal::{Micros, Rate, Share, Usage};
 
-use crate::write_meter::{policy::Charge, refusal::Exceeded};
+use crate::write_meter::{policy::Limit, refusal::Exceeded};
 
 /// The counter of one charge, before that charge.
 #[derive(Clone, Copy)]
@@ -10,6 +10,13 @@ pub(super) enum Level<'a> {
     Bucket {
         rate: &'a Rate,
         deficit: u128,
+    },
+    /// `usage` is that of the account that asks, as of `now`.
+    Shared {
+        share: &'a Share,
+        deficit: u128,
+        usage: Usage,
+        now: Micros,
     },
     /// `wait` is the time until the charge fits, if it does not now.
     Window {
@@ -22,6 +29,7 @@ impl Level<'_> {
     pub(super) fn remaining(self) -> u64 {
         match self {
             Self::Bucket { rate, deficit } => rate.remaining(deficit),
+            Self::Shared { share, deficit, usage, .. } => share.remaining(deficit, usage),
             Self::Window { remaining, .. } => remaining,
         }
     }
@@ -29,15 +37,22 @@ impl Level<'_> {
     /// How long until it can pay `amount`, or `None` if it can now.
     pub(super) fn wait(self, amount: u64) -> Option<Micros> {
         match self {
-            Self::Bucket { rate, deficit } => rate.wait(deficit, amount),
+            Self::Bucket { rate, deficit } => rate.time_until(deficit, amount),
+            Self::Shared { share, deficit, usage, now } => share.wait(deficit, usage, amount, now),
             Self::Window { wait, .. } => wait,
         }
     }
 
-    /// How it refuses `charge`, if it does.
-    pub(super) fn exceeded(self, charge: &Charge<'_>) -> Option<Exceeded> {
-        let wait = self.wait(charge.amount)?;
-        Some(charge.limit.exceeded(charge.amount, self.remaining(), wait))
+    /// For the level of the ops bucket.
+    pub(super) fn as_ops(self) -> Option<OpsLevel> {
+        let Self::Bucket { rate, deficit } = self else { return None };
+        Some(OpsLevel { rate: *rate, deficit })
+    }
+
+    /// How it refuses `amount` of `limit`, if it does.
+    pub(super) fn exceeded(self, limit: &Limit, amount: u64) -> Option<Exceeded> {
+        let wait = self.wait(amount)?;
+        Some(limit.exceeded(amount, self.remaining(), wait))
     }
 }
 

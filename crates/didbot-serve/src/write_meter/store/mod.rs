@@ -12,7 +12,7 @@ pub(super) use self::level::OpsLevel;
 use self::memory::Memory;
 use super::{
     clock::Clock,
-    policy::{Charge, Payer, Policy},
+    policy::{Charge, Payer, Policy, Settlement},
     refusal::{Cause, Exceeded},
 };
 
@@ -90,6 +90,21 @@ impl Store {
         Some(self.memory.look(payer, charges))
     }
 
+    /// Forgets what an account has spent of its own limits, and says whether that was done.
+    pub(super) async fn reset(&self, payer: &Payer<'_>) -> bool {
+        self.memory.reset(payer);
+        #[cfg(feature = "redis")]
+        if let (Some(redis), Some(_)) = (&self.redis, &payer.plan.allowance) {
+            return redis.reset(payer, &payer.own_limits()[..super::policy::NAMED]).await.is_ok();
+        }
+        true
+    }
+
+    /// Spends `charges` in memory whether or not they fit. Redis needs none of this.
+    pub(super) fn restore(&self, payer: &Payer<'_>, charges: &[Charge<'_>]) -> Option<Receipt> {
+        (!self.is_remote()).then(|| Receipt::Memory(self.memory.restore(payer, charges)))
+    }
+
     /// Whether its answers can be pending.
     pub(super) fn is_remote(&self) -> bool {
         #[cfg(feature = "redis")]
@@ -120,12 +135,12 @@ pub(super) enum Receipt {
 }
 
 impl Receipt {
-    /// Gives the charges back, and tells the ops bucket afterwards.
-    pub(super) async fn refund(self) -> Option<OpsLevel> {
+    /// Changes the charges to what they should have been, and tells the ops bucket afterwards.
+    pub(super) async fn settle(self, settlement: Settlement) -> Option<OpsLevel> {
         match self {
-            Self::Memory(receipt) => receipt.refund(),
+            Self::Memory(receipt) => receipt.settle(settlement),
             #[cfg(feature = "redis")]
-            Self::Redis(receipt) => Box::pin(receipt.refund()).await,
+            Self::Redis(receipt) => Box::pin(receipt.settle(settlement)).await,
         }
     }
 

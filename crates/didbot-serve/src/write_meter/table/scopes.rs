@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
 use didbot_budget::internal::Micros;
 
@@ -37,12 +37,22 @@ impl<T: Default> Scopes<T> {
         idle_at: impl FnOnce(&T) -> Micros,
     ) -> R {
         let Some(key) = scope else { return change(&mut self.unscoped) };
-        let value = self.values.entry(key).or_default();
+        let entry = self.values.entry(key);
+        let is_new = matches!(entry, Entry::Vacant(_));
+        let value = entry.or_default();
         let result = change(&mut value.state);
-        self.by_idle_at.remove(&(value.idle_at, key));
-        value.idle_at = idle_at(&value.state);
-        self.by_idle_at.insert((value.idle_at, key));
+        let idle_at = idle_at(&value.state);
+        if is_new || idle_at != value.idle_at {
+            self.by_idle_at.remove(&(value.idle_at, key));
+            value.idle_at = idle_at;
+            self.by_idle_at.insert((idle_at, key));
+        }
         result
+    }
+
+    /// From when all its values are idle.
+    pub(crate) fn idle_at(&self) -> Micros {
+        self.by_idle_at.last().map_or(0, |(idle_at, _)| *idle_at)
     }
 
     /// Drops idle values until `keys`, which are distinct, fit within `max`. If those in use leave
@@ -68,7 +78,7 @@ impl<T: Default> Scopes<T> {
 
     /// Drops idle values, and says whether none is left.
     pub(crate) fn sweep_values(&mut self, now: Micros) -> bool {
-        if self.by_idle_at.last().is_none_or(|&(idle_at, _)| idle_at <= now) {
+        if self.idle_at() <= now {
             (self.values, self.by_idle_at) = Default::default();
             return true;
         }

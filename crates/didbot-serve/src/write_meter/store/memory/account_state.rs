@@ -1,6 +1,6 @@
 //! All of one account's counters, and the packed form that nearly every account has.
 
-use std::{num::NonZeroU16, sync::Arc};
+use std::{mem, num::NonZeroU16, sync::Arc};
 
 use didbot_budget::internal::{Bucket, Micros};
 
@@ -17,15 +17,24 @@ type Limits = [Arc<Limit>];
 /// An account in 24 bytes. One that has more than its ops and its bytes goes to the heap.
 pub(super) enum AccountState {
     Packed([PackedBucket; 2]),
-    Unpacked(Box<Scopes<Counters>>),
+    Unpacked(Box<Unpacked>),
+}
+
+#[derive(Default)]
+pub(super) struct Unpacked {
+    scopes: Scopes<Counters>,
+    resets: u32,
+    /// Until then a charge from before the last reset may ask for a refund.
+    keep_until: Micros,
 }
 
 /// The counters of an account, or of one value of its scope, each with the limit that it last
 /// counted for.
-pub(super) type Counters = Vec<(LimitId, Counter)>;
+type Counters = Vec<(LimitId, Counter)>;
 
 impl AccountState {
-    /// Hands `change` the counter of a limit. A new one is kept only if something is spent of it.
+    /// Hands `change` the counter of a limit, once that has the limit's figures. A new counter is
+    /// kept only if something is spent of it.
     pub(super) fn update<R>(
         &mut self,
         limits: &Limits,
@@ -34,42 +43,45 @@ impl AccountState {
         now: Micros,
         change: impl FnOnce(&mut Counter) -> R,
     ) -> R {
+        let change = |(id, counter): &mut (LimitId, Counter)| {
+            if *id != limit.id {
+                counter.change_limit(&limits[*id as usize], limit, now);
+                *id = limit.id;
+            }
+            change(counter)
+        };
         let is_same = |(id, _): &(LimitId, _)| limits[*id as usize].position == limit.position;
-        let (mut counter, packed) = match self {
-            Self::Packed(buckets) => match buckets.get_mut(limit.position) {
-                Some(packed) => (packed.unpack().1, Some(packed)),
-                None => (Counter::new(limit), None),
-            },
-            Self::Unpacked(scopes) => {
-                match scopes.get(scope).and_then(|it| it.iter().position(is_same)) {
-                    Some(index) => {
-                        let change = |counters: &mut Counters| {
-                            counters[index].0 = limit.id;
-                            change(&mut counters[index].1)
-                        };
-                        return scopes.update(scope, change, |counters| idle_at(counters, limits));
-                    }
-                    None => (Counter::new(limit), None),
+        let packed = match self {
+            Self::Packed(buckets) => buckets.get_mut(limit.position),
+            Self::Unpacked(unpacked) => {
+                let scopes = &mut unpacked.scopes;
+                if let Some(index) = scopes.get(scope).and_then(|it| it.iter().position(is_same)) {
+                    return scopes.update(
+                        scope,
+                        |it| change(&mut it[index]),
+                        |it| idle_at(it, limits),
+                    );
                 }
+                None
             }
         };
-        let result = change(&mut counter);
-        match (packed, PackedBucket::new(limit.id, &counter)) {
+        let mut entry =
+            packed.as_ref().map_or_else(|| (limit.id, Counter::new(limit)), |it| it.unpack());
+        let result = change(&mut entry);
+        match (packed, PackedBucket::new(limit.id, &entry.1)) {
             (Some(packed), Some(changed)) => *packed = changed,
-            _ if counter.idle_at(limit) > now => self.insert(limits, limit, scope, counter),
-            _ => {}
+            (None, _) if entry.1.idle_at(limit) <= now => {}
+            _ => {
+                let insert = |counters: &mut Counters| {
+                    counters.retain(|other| !is_same(other));
+                    // Most scopes have one counter, and there may be very many scopes.
+                    counters.reserve_exact(1);
+                    counters.push(entry);
+                };
+                self.unpacked().scopes.update(scope, insert, |it| idle_at(it, limits));
+            }
         }
         result
-    }
-
-    fn insert(&mut self, limits: &Limits, limit: &Limit, scope: Option<Key>, counter: Counter) {
-        let insert = |counters: &mut Counters| {
-            counters.retain(|(id, _)| limits[*id as usize].position != limit.position);
-            // Most scopes have one counter, and there may be very many scopes.
-            counters.reserve_exact(1);
-            counters.push((limit.id, counter));
-        };
-        self.unpacked().update(scope, insert, |counters| idle_at(counters, limits));
     }
 
     /// Drops idle scope values until `keys` fit within `max`. See [`Scopes::make_room`].
@@ -81,25 +93,47 @@ impl AccountState {
     ) -> Result<(), Micros> {
         match self {
             Self::Packed(_) => Ok(()),
-            Self::Unpacked(scopes) => scopes.make_room(keys, max, now),
+            Self::Unpacked(unpacked) => unpacked.scopes.make_room(keys, max, now),
+        }
+    }
+
+    /// Forgets all that the account has spent of its own limits.
+    pub(super) fn reset(&mut self, limits: &Limits) {
+        let Unpacked { scopes, resets, keep_until } = self.unpacked();
+        *resets = resets.wrapping_add(1);
+        *keep_until = idle_at(&scopes.unscoped, limits).max(scopes.idle_at()).max(*keep_until);
+        let mut usage = mem::take(scopes).unscoped;
+        usage.retain(|(_, counter)| matches!(counter, Counter::Usage(_)));
+        scopes.unscoped = usage;
+    }
+
+    /// How often it was reset. A charge from before a reset gets no refund.
+    pub(super) fn resets(&self) -> u32 {
+        match self {
+            Self::Packed(_) => 0,
+            Self::Unpacked(unpacked) => unpacked.resets,
         }
     }
 
     /// Drops its idle scope values, and says whether it is idle as a whole.
-    pub(super) fn sweep(&mut self, limits: &Limits, now: Micros) -> bool {
+    pub(super) fn drop_idle(&mut self, limits: &Limits, now: Micros) -> bool {
         match self {
             Self::Packed(buckets) => idle_at(&buckets.map(PackedBucket::unpack), limits) <= now,
-            Self::Unpacked(all) => all.sweep_values(now) && idle_at(&all.unscoped, limits) <= now,
+            Self::Unpacked(unpacked) => {
+                let Unpacked { scopes, keep_until, .. } = &mut **unpacked;
+                scopes.sweep_values(now)
+                    && idle_at(&scopes.unscoped, limits).max(*keep_until) <= now
+            }
         }
     }
 
-    fn unpacked(&mut self) -> &mut Scopes<Counters> {
+    fn unpacked(&mut self) -> &mut Unpacked {
         match self {
-            Self::Unpacked(scopes) => scopes,
+            Self::Unpacked(unpacked) => unpacked,
             Self::Packed(buckets) => {
-                let mut scopes = Box::<Scopes<Counters>>::default();
-                scopes.unscoped = buckets.map(PackedBucket::unpack).into();
-                *self = Self::Unpacked(scopes);
+                let mut unpacked = Box::<Unpacked>::default();
+                unpacked.scopes.unscoped = buckets.map(PackedBucket::unpack).into();
+                *self = Self::Unpacked(unpacked);
                 self.unpacked()
             }
         }

@@ -1,4 +1,4 @@
-//! A bucket whose charges can be refunded.
+//! A bucket whose charges can be settled, and whose figures can change.
 //!
 //! A refund must never leave more in a bucket than if the call had not come. Time may have refilled
 //! the charge already, and so may the refunds of *earlier* charges. So a refund is at most the
@@ -17,15 +17,20 @@ const REMEMBERED: usize = 64;
 #[derive(Debug, Default)]
 pub(super) struct BucketState {
     pub(super) bucket: Bucket,
-    /// `None` until something is refunded.
+    /// `None` until something is refunded or the figures change.
     pub(super) history: Option<Box<History>>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct History {
-    /// All that was refunded, scaled. It may wrap, as only differences matter.
+    /// Counts the changes of figures. A charge from before one gets no refund.
+    epoch: u32,
+    /// All that was refunded in this epoch, scaled. It may wrap, as only differences matter.
     refunded: u128,
+    /// In the order of their positions.
     latest: Vec<PastRefund>,
+    /// What was spent beyond a burst that was then lowered, scaled. It refills once the bucket is full.
+    excess: u128,
     /// Until then a charge may have something to get back, so this must not be forgotten.
     keep_until: Micros,
 }
@@ -38,26 +43,51 @@ struct PastRefund {
 
 /// A bucket as it stood just after a charge.
 #[derive(Clone, Copy, Debug)]
+#[repr(Rust, packed(4))] // Every permit carries two of these.
 pub(super) struct Mark {
     pub(super) bucket: Bucket,
     refunded: u128,
+    epoch: u32,
 }
 
 impl BucketState {
     pub(super) fn charge(&mut self, rate: &Rate, now: Micros, amount: u64) -> Mark {
+        let (mut refunded, mut epoch) = (0, 0);
+        if let Some(history) = &mut self.history {
+            history.excess = history.excess_at(self.bucket, rate, now);
+            (refunded, epoch) = (history.refunded, history.epoch);
+        }
         self.bucket.charge(rate, now, amount);
-        Mark { bucket: self.bucket, refunded: self.history.as_ref().map_or(0, |it| it.refunded) }
+        Mark { bucket: self.bucket, refunded, epoch }
     }
 
-    pub(super) fn refund(&mut self, rate: &Rate, now: Micros, amount: u64, mark: &Mark) {
-        let position = mark.bucket.full_at.saturating_add(mark.refunded);
-        let earlier = self.history.as_ref().map_or(0, |history| {
-            let later = history.latest.iter().filter(|refund| refund.position > position);
-            let since = history.refunded.wrapping_sub(mark.refunded);
-            later.fold(since, |since, refund| since.saturating_sub(refund.amount))
-        });
-        let amount =
-            rate.scaled(amount).min(mark.bucket.deficit(rate, now).saturating_sub(earlier));
+    /// Charges as much of `amount` as leaves the deficit within `max_deficit`.
+    pub(super) fn charge_up_to(
+        &mut self,
+        rate: &Rate,
+        now: Micros,
+        amount: u64,
+        max_deficit: u128,
+    ) -> Mark {
+        let most = self.bucket.max(Bucket { full_at: rate.refilled(now) + max_deficit });
+        let mark = self.charge(rate, now, amount);
+        self.bucket = self.bucket.min(most);
+        Mark { bucket: self.bucket, ..mark }
+    }
+
+    pub(super) fn refund(&mut self, rate: &Rate, now: Micros, amount: u64, mark: Mark) {
+        let Mark { bucket, refunded, epoch } = mark;
+        let position = bucket.full_at.saturating_add(refunded);
+        let earlier = match &self.history {
+            Some(history) if history.epoch != epoch => return,
+            Some(history) => {
+                let later = history.latest.iter().filter(|refund| refund.position > position);
+                let since = history.refunded.wrapping_sub(refunded);
+                later.fold(since, |since, refund| since.saturating_sub(refund.amount))
+            }
+            None => 0,
+        };
+        let amount = rate.scaled(amount).min(bucket.deficit(rate, now).saturating_sub(earlier));
         if amount == 0 {
             return;
         }
@@ -73,9 +103,35 @@ impl BucketState {
         self.bucket.full_at = self.bucket.full_at.saturating_sub(amount);
     }
 
+    /// Moves to other figures of the same period. What was spent stays spent.
+    ///
+    /// The part beyond the new burst is set aside, so it locks nobody out. It is not forgiven, or
+    /// an account would gain the difference each time that it went back and forth.
+    pub(super) fn change_rate(&mut self, old: &Rate, new: &Rate, now: Micros) {
+        let keep_until = self.idle_at(old);
+        if keep_until <= now {
+            *self = Self::default();
+            return;
+        }
+        let history = self.history.get_or_insert_default();
+        let spent = self.bucket.deficit(old, now) + history.excess_at(self.bucket, old, now);
+        let deficit = spent.min(new.scaled(new.burst));
+        let epoch = history.epoch.wrapping_add(1);
+        **history = History { epoch, excess: spent - deficit, keep_until, ..History::default() };
+        self.bucket.full_at = new.refilled(now) + deficit;
+    }
+
     /// From when it is full, and no refund can give anything back.
     pub(super) fn idle_at(&self, rate: &Rate) -> Micros {
-        rate.time_for(self.bucket.full_at).max(self.history.as_ref().map_or(0, |it| it.keep_until))
+        let (excess, keep_until) =
+            self.history.as_ref().map_or((0, 0), |it| (it.excess, it.keep_until));
+        rate.time_for(self.bucket.full_at + excess).max(keep_until)
+    }
+}
+
+impl History {
+    fn excess_at(&self, bucket: Bucket, rate: &Rate, now: Micros) -> u128 {
+        self.excess.saturating_sub(rate.refilled(now).saturating_sub(bucket.full_at))
     }
 }
 
@@ -91,7 +147,7 @@ mod tests {
     fn a_refund_of_nothing_leaves_nothing_to_remember() {
         let mut state = BucketState::default();
         let mark = state.charge(&RATE, 0, 4);
-        state.refund(&RATE, 4 * SECOND, 4, &mark);
+        state.refund(&RATE, 4 * SECOND, 4, mark);
         assert!(state.history.is_none());
     }
 
@@ -100,7 +156,7 @@ mod tests {
         for (calls, left) in [(65, 1_000), (66, 999)] {
             let mut state = BucketState::default();
             let marks = Vec::from_iter((0..calls).map(|_| state.charge(&RATE, 0, 1)));
-            marks.iter().rev().for_each(|mark| state.refund(&RATE, 0, 1, mark));
+            marks.into_iter().rev().for_each(|mark| state.refund(&RATE, 0, 1, mark));
             assert_eq!(RATE.remaining(state.bucket.deficit(&RATE, 0)), left);
         }
     }

@@ -1,164 +1,246 @@
-//! What the script is asked, and what it answers. Every number is a little-endian double.
+//! What the script is asked, and what it answers. A number is a little-endian double, unless it is
+//! a byte. An amount is two numbers, as `lua/amount.lua` explains.
 //!
 //! ```text
-//! request     verb, now, slots, terms of ops, terms of bytes, [max_scopes, slot...], [paid]
-//! terms       refill, burst (2), cost (2)
-//! slot        limit, period, 16 bytes of scope, name, NUL
-//! paid        each slot's free_at, state
-//! not paid    -1, the longest wait of a window, which slot has it, state
-//! state       now, idle_at, epoch, ops, bytes, [amendments of ops, amendments of bytes]
-//! bucket      full_at (2), refill, burst
-//! amendments  refunded (2), excess (2)
+//! request   keys (byte), verb (byte), now, counters, terms of ops, terms of bytes,
+//!           [max_scopes, counter...], [state as of the charge that is settled]
+//! terms     refill, burst (amount), cost (amount; negative for a refund)
+//! counter   terms, kind (byte), amount, size, period, scope (16 bytes), name, NUL, record
+//!
+//! answer    [-1 if nothing was paid, wait for max_scopes], record of each counter, state
+//! state     now, idle_at, epoch, level of ops, level of bytes, [history of ops, history of bytes]
+//! level     full_at (amount), refill, time to fill
+//! history   refunded (amount), excess (amount)
+//! record    its length (byte), and for a window:  expiry, wait, remaining
+//!                              for a bucket:      level, history, epoch
+//!                              for a shared one:  level, history, epoch, usage, now
 //! ```
 
-use bytes::{Buf, BufMut};
-use didbot_budget::internal::{Micros, Rate};
-use ring::digest::{Context, SHA256};
+use std::sync::Arc;
 
+use bytes::{Buf, BufMut};
+use didbot_budget::internal::{Micros, Rate, Share, Unit};
+use smallvec::SmallVec;
+
+use super::keys::{self, Digest};
 use crate::write_meter::{
-    account::Account,
-    policy::{BYTES, Charge, Kind, OPS},
+    policy::{BYTES, Charge, Kind, Limit, NAMED, OPS, Settlement},
     refusal::Exceeded,
     store::level::{Level, OpsLevel},
 };
 
-/// Changes with anything that the script stores, so that two formats never share a key.
-const FORMAT: &str = "v1";
-
-pub(super) const SOURCE: &str = concat!(
-    "local function amend_lua()\n",
-    include_str!("lua/amend.lua"),
-    "end\nlocal function windows_lua()\n",
-    include_str!("lua/windows.lua"),
-    "end\n",
-    include_str!("lua/decide.lua"),
-);
-
 const NUMBER: usize = size_of::<f64>();
+const TERMS: usize = 5 * NUMBER;
 const STATE: usize = 11 * NUMBER;
+/// Longer than a bucket can take to fill, debt and all. Twice this is still exact.
+const MAX_COST: u128 = 1 << 52;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Verb {
     Peek = 0,
     Charge = 1,
-    Refund = 2,
+    Settle = 2,
+    Reset = 3,
 }
 
-/// An account's key. Its text is hashed, so it cannot bring a hash tag or another key's name.
-pub(super) fn key(prefix: &str, account: &Account) -> String {
-    let digest = u128::from_be_bytes(digest(&[account.as_str().as_bytes()]));
-    format!("{prefix}:{FORMAT}:{{{digest:032x}}}")
-}
-
-fn digest(parts: &[&[u8]]) -> [u8; 16] {
-    let mut context = Context::new(&SHA256);
-    parts.iter().for_each(|part| context.update(part));
-    *context.finish().as_ref().first_chunk().expect("SHA-256 has 32 bytes")
-}
-
-/// A request, less its verb and its time.
+/// The charges that go to the script in one step: ops and bytes or neither, and then named limits.
+#[derive(Default)]
 pub(super) struct Request {
-    bytes: Vec<u8>,
-    slots: usize,
-    pub(super) rates: [Rate; 2],
+    items: SmallVec<[Item; 2]>,
+    /// The account's state as of the charge, once that is made.
+    state: Vec<u8>,
+}
+
+struct Item {
+    limit: Arc<Limit>,
+    scope: Digest,
+    /// Negative for a refund.
+    amount: i128,
+    /// Its counter as of the charge, once that is made.
+    record: Vec<u8>,
 }
 
 impl Request {
-    pub(super) fn new(charges: &[Charge<'_>], max_scopes: usize) -> Self {
-        let slots = charges.len() - 2;
-        // With room for the answer, which a refund sends back.
-        let mut bytes = Vec::with_capacity(2 * STATE);
-        bytes.put_f64_le(slots as f64);
-        for (index, charge) in charges.iter().enumerate() {
-            if index == 2 {
-                bytes.put_f64_le(max_scopes as f64);
-            }
-            match charge.limit.kind {
-                Kind::Bucket(rate) => {
-                    bytes.put_f64_le(rate.refill as f64);
-                    for scaled in [rate.scaled(rate.burst), rate.scaled(charge.amount)] {
-                        bytes.put_f64_le((scaled / u128::from(rate.refill)) as u64 as f64);
-                        bytes.put_f64_le((scaled % u128::from(rate.refill)) as u64 as f64);
-                    }
-                }
-                Kind::Window { size, period } => {
-                    bytes.put_f64_le(size as f64);
-                    bytes.put_f64_le(period as f64);
-                    bytes.put_slice(&charge.scope.map_or([0; 16], |(name, value)| {
-                        digest(&[&(name.len() as u64).to_be_bytes(), name.as_bytes(), value])
-                    }));
-                    bytes.put_slice(charge.limit.name.as_bytes());
-                    bytes.put_u8(0);
-                }
-            }
-        }
-        Self { bytes, slots, rates: rates(charges) }
+    pub(super) fn new(account: Digest, charges: &[Charge<'_>]) -> Self {
+        let item = |&Charge { limit, scope, amount }: &Charge<'_>| {
+            let scope = scope.map_or([0; 16], |(name, value)| keys::scope_digest(name, value));
+            let scope = if limit.rule.is_shared { account } else { scope };
+            Item { limit: limit.clone(), scope, amount: amount.into(), record: Vec::new() }
+        };
+        Self { items: charges.iter().map(item).collect(), state: Vec::new() }
     }
 
-    /// The request that undoes this one, which was answered with `paid`.
-    pub(super) fn refund(mut self, paid: &Answer) -> Self {
-        self.bytes.put_slice(&paid.bytes);
+    pub(super) fn uses_account_key(&self) -> bool {
+        self.items.first().is_some_and(|item| item.limit.position == OPS)
+    }
+
+    pub(super) fn uses_host_key(&self) -> bool {
+        self.items.iter().any(|item| item.limit.rule.is_shared)
+    }
+
+    /// The account's own charges, and the shared ones.
+    pub(super) fn split(self) -> [Self; 2] {
+        let (shared, own) = self.items.into_iter().partition(|item| item.limit.rule.is_shared);
+        [own, shared].map(|items| Self { items, state: self.state.clone() })
+    }
+
+    /// Keeps what settling needs of the answer that paid it.
+    pub(super) fn paid(mut self, answer: Answer) -> Self {
+        let counters = self.items.iter_mut().filter(|item| item.limit.position >= NAMED);
+        counters.zip(answer.records).for_each(|(item, record)| item.record = record);
+        Self { state: answer.state, ..self }
+    }
+
+    pub(super) fn is_changed_by(&self, settlement: Settlement) -> bool {
+        self.items
+            .iter()
+            .any(|it| it.limit.settled(it.amount as u64, settlement) != it.amount as u64)
+    }
+
+    /// The request that settles this one, which was paid.
+    pub(super) fn settling(mut self, settlement: Settlement) -> Self {
+        for Item { limit, amount, .. } in &mut self.items {
+            *amount = i128::from(limit.settled(*amount as u64, settlement)) - *amount;
+        }
         self
     }
 
     /// With no `now`, the script reads the store's clock.
-    pub(super) fn encode(&self, verb: Verb, now: Option<Micros>) -> Vec<u8> {
-        let head = [f64::from(verb as u8), now.map_or(-1.0, |now| now as f64)];
-        [head.map(f64::to_le_bytes).as_flattened(), &self.bytes].concat()
+    pub(super) fn encode(&self, verb: Verb, now: Option<Micros>, max_scopes: usize) -> Vec<u8> {
+        let (built_in, counters) = self.parts();
+        let mut bytes = Vec::with_capacity(2 * STATE);
+        bytes.put_u8(u8::from(self.uses_account_key()) | u8::from(self.uses_host_key()) << 1);
+        bytes.put_u8(verb as u8);
+        bytes.put_f64_le(now.map_or(-1.0, |now| now as f64));
+        bytes.put_f64_le(counters.len() as f64);
+        if built_in.is_empty() {
+            // Buckets that pay a cost of nothing.
+            (0..NAMED).for_each(|_| put_terms(&mut bytes, &Rate::per_hour(1, 0), 0));
+        }
+        built_in.iter().for_each(|item| item.put_terms(&mut bytes));
+        if !counters.is_empty() {
+            bytes.put_f64_le(max_scopes as f64);
+        }
+        counters.iter().for_each(|item| item.put_counter(&mut bytes));
+        bytes.put_slice(&self.state);
+        bytes
     }
 
     /// `None` if `bytes` are too few to be its answer.
-    pub(super) fn answer(&self, bytes: Vec<u8>) -> Option<Answer> {
-        let is_paid = f64::from_le_bytes(*bytes.first_chunk()?) >= 0.0;
-        let state = NUMBER * if is_paid { self.slots } else { 3 };
-        (bytes.len() >= state + STATE).then_some(Answer { bytes, is_paid, state })
+    pub(super) fn answer(&self, mut bytes: Vec<u8>) -> Option<Answer> {
+        let mut rest = &bytes[..];
+        let is_paid = !rest.starts_with(&(-1_f64).to_le_bytes());
+        let scopes_wait = match is_paid {
+            true => 0,
+            false => number(rest.split_off(..2 * NUMBER)?, 1),
+        };
+        let record = |_| {
+            let length = usize::from(rest.try_get_u8().ok()?);
+            rest.split_off(..length).map(<[u8]>::to_vec)
+        };
+        let records = self.parts().1.iter().map(record).collect::<Option<_>>()?;
+        bytes.drain(..bytes.len() - rest.len());
+        (bytes.len() >= STATE).then_some(Answer { is_paid, scopes_wait, records, state: bytes })
+    }
+
+    /// Each limit with its level, in the order of the charges.
+    pub(super) fn levels<'a>(
+        &'a self,
+        answer: &Answer,
+    ) -> impl Iterator<Item = (&'a Limit, Level<'a>)> {
+        let (built_in, counters) = self.parts();
+        let built_in =
+            built_in.iter().zip([OPS, BYTES].map(|it| &answer.state[(3 + 4 * it) * NUMBER..]));
+        let all = built_in.chain(counters.iter().zip(answer.records.iter().map(Vec::as_slice)));
+        all.map(|(item, record)| {
+            (&*item.limit, level(&item.limit, record, number(&answer.state, 0)))
+        })
+    }
+
+    pub(super) fn ops_level(&self, answer: &Answer) -> Option<OpsLevel> {
+        self.levels(answer).next().filter(|_| self.uses_account_key())?.1.as_ops()
+    }
+
+    /// The limit with the longest wait, among those that cannot pay.
+    pub(super) fn exceeded(&self, answer: &Answer, max_scopes: usize) -> Option<Exceeded> {
+        let levels = self.levels(answer).zip(&self.items);
+        let limits =
+            levels.filter_map(|((limit, level), it)| level.exceeded(limit, it.amount as u64));
+        let scopes =
+            (answer.scopes_wait > 0).then(|| Exceeded::scopes(max_scopes, answer.scopes_wait, 0));
+        Exceeded::longest(limits.chain(scopes))
+    }
+
+    fn parts(&self) -> (&[Item], &[Item]) {
+        self.items.split_at(if self.uses_account_key() { NAMED } else { 0 })
     }
 }
 
-fn rates(charges: &[Charge<'_>]) -> [Rate; 2] {
-    [OPS, BYTES].map(|position| match charges[position].limit.kind {
-        Kind::Bucket(rate) => rate,
-        Kind::Window { .. } => unreachable!("every list of charges starts with ops and bytes"),
-    })
+impl Item {
+    fn put_terms(&self, bytes: &mut Vec<u8>) {
+        match &self.limit.kind {
+            Kind::Bucket(rate) | Kind::Shared(Share { rate, .. }) => {
+                put_terms(bytes, rate, self.amount)
+            }
+            Kind::Window { .. } => bytes.put_bytes(0, TERMS),
+        }
+    }
+
+    fn put_counter(&self, bytes: &mut Vec<u8>) {
+        let (kind, period) = match self.limit.kind {
+            Kind::Window { period, .. } if self.limit.rule.unit == Unit::Calls => (1, period),
+            Kind::Window { period, .. } => (2, period),
+            Kind::Bucket(_) => (3, 0),
+            Kind::Shared(share) => (4, share.step),
+        };
+        self.put_terms(bytes);
+        bytes.put_u8(kind);
+        [self.amount as f64, self.limit.size() as f64, period as f64]
+            .iter()
+            .for_each(|it| bytes.put_f64_le(*it));
+        bytes.put_slice(&self.scope);
+        bytes.put_slice(self.limit.rule.name.as_bytes());
+        bytes.put_slice(&[0, self.record.len() as u8]);
+        bytes.put_slice(&self.record);
+    }
+}
+
+fn put_terms(bytes: &mut Vec<u8>, rate: &Rate, cost: i128) {
+    bytes.put_f64_le(rate.refill as f64);
+    for tokens in [rate.burst.into(), cost] {
+        let (scaled, refill) = (rate.scaled(tokens.unsigned_abs() as u64), u128::from(rate.refill));
+        for part in [(scaled / refill).min(MAX_COST), scaled % refill] {
+            bytes.put_f64_le(part as u64 as f64 * tokens.signum() as f64);
+        }
+    }
 }
 
 pub(super) struct Answer {
-    bytes: Vec<u8>,
     pub(super) is_paid: bool,
-    /// Where the state starts.
-    state: usize,
+    scopes_wait: Micros,
+    records: Vec<Vec<u8>>,
+    state: Vec<u8>,
 }
 
-impl Answer {
-    fn numbers<const N: usize>(&self, from: usize) -> [u64; N] {
-        let mut rest = &self.bytes[from..];
-        std::array::from_fn(|_| rest.get_f64_le() as u64)
+fn level<'a>(limit: &'a Limit, record: &[u8], now: Micros) -> Level<'a> {
+    let deficit = |rate: &Rate| {
+        rate.refilled(number(record, 0).saturating_sub(now)) + u128::from(number(record, 1))
+    };
+    match &limit.kind {
+        Kind::Bucket(rate) => Level::Bucket { rate, deficit: deficit(rate) },
+        Kind::Shared(share) => Level::Shared {
+            share,
+            deficit: deficit(&share.rate),
+            usage: share.usage(number(record, 9), now),
+            now,
+        },
+        Kind::Window { .. } => Level::Window {
+            wait: Some(number(record, 1)).filter(|it| *it > 0),
+            remaining: number(record, 2),
+        },
     }
+}
 
-    fn deficits(&self, [ops, bytes]: &[Rate; 2]) -> [u128; 2] {
-        let [now, _, _, ops_at, ops_rest, _, _, bytes_at, bytes_rest] = self.numbers(self.state);
-        [(ops, ops_at, ops_rest), (bytes, bytes_at, bytes_rest)]
-            .map(|(rate, at, rest)| rate.refilled(at.saturating_sub(now)) + u128::from(rest))
-    }
-
-    pub(super) fn buckets<'a>(&self, rates: &'a [Rate; 2]) -> [Level<'a>; 2] {
-        let deficits = self.deficits(rates);
-        [OPS, BYTES].map(|it| Level::Bucket { rate: &rates[it], deficit: deficits[it] })
-    }
-
-    pub(super) fn ops_level(&self, Request { rates, .. }: &Request) -> OpsLevel {
-        OpsLevel { rate: rates[OPS], deficit: self.deficits(rates)[OPS] }
-    }
-
-    /// The limit with the longest wait, among those that did not pay.
-    pub(super) fn exceeded(&self, charges: &[Charge<'_>], max_scopes: usize) -> Option<Exceeded> {
-        let window = match self.numbers(NUMBER) {
-            [0, _] => None,
-            [wait, 0] => Some(Exceeded::scopes(max_scopes, wait, 0)),
-            [wait, slot] => charges.get(slot as usize + 1).map(|it| it.limit.exceeded(1, 0, wait)),
-        };
-        let rates = rates(charges);
-        let buckets = self.buckets(&rates).into_iter().zip(charges);
-        Exceeded::longest(buckets.filter_map(|(level, it)| level.exceeded(it)).chain(window))
-    }
+fn number(numbers: &[u8], index: usize) -> u64 {
+    numbers.as_chunks().0.get(index).map_or(0, |bytes| f64::from_le_bytes(*bytes) as u64)
 }

@@ -1,19 +1,16 @@
--- Answers the request ARGV[n] about the account KEYS[n], for each n. wire.rs has the layouts.
---
--- An amount is two numbers: the whole microseconds that refill it, and the drops left over, which
--- are fewer than one microsecond refills. The meter does the division, so a charge only adds and
--- compares, and every number stays below 2^53, where doubles are exact.
+-- Answers each request in ARGV. wire.rs has the layouts, and amount.lua says what an amount is.
 --
 -- An account is one key, because Cluster turns away a script with several while their slot moves.
--- The key is a string that holds the account's state. Once a window is spent it is a sorted set,
--- whose first member is 'b' and that state.
+-- The key is a string that holds the state of its ops and bytes. Once a named limit is spent it is
+-- a sorted set, whose first member is 'b' and that state. Shared buckets are in the host's key.
 
--- luacheck: std lua51, read globals redis struct KEYS ARGV amend_lua windows_lua
+-- luacheck: std lua51, read globals redis struct KEYS ARGV
 
 local call, pack, read, format = redis.call, struct.pack, struct.unpack, string.format
-local amend, windows -- Made when they are first needed.
 
-local CHARGE, REFUND = 1, 2
+local CHARGE, SETTLE, RESET = 1, 2, 3
+local ACCOUNT_KEY, HOST_KEY = 1, 2
+local TERMS_AT, MORE_AT = 19, 99
 local STATE, STATE_BYTES = '<ddddddddddd', 88
 -- A clock that is not the store's may stand still, so its keys outlast it by ten minutes.
 local GRACE = 600000000
@@ -21,111 +18,139 @@ local GRACE = 600000000
 local time = call('TIME')
 local store_now = time[1] * 1000000 + time[2]
 
+---What the other modules know of a request.
+---@class Step
+---@field request string
+---@field key string?
+---@field now integer
+---@field idle_at integer the account's
+---@field expiry fun(moment: integer): string the store's Unix milliseconds, just after a moment
+---@field mark string? the account's state as of the charge that is settled
+---@field is_reset boolean
+
 ---When a bucket would be full after paying, or nothing if it cannot pay.
----@type fun(now: integer, full_at: integer, drops: integer, refill: integer, ...: integer): integer?, integer?
-local function pay(now, full_at, drops, refill, burst, burst_drops, cost, cost_drops)
-  if cost + cost_drops == 0 then return full_at, drops end
-  full_at, drops = full_at + cost, drops + cost_drops
-  if drops >= refill then full_at, drops = full_at + 1, drops - refill end
-  local lack = full_at - now
-  if lack < burst or (lack == burst and drops <= burst_drops) then return full_at, drops end
+---@type fun(now: integer, full_at: integer, rest: integer, refill: integer, ...: integer): integer?, integer?
+local function pay(now, full_at, rest, refill, burst, burst_rest, cost, cost_rest)
+  full_at, rest = full_at + cost, rest + cost_rest
+  if rest >= refill then full_at, rest = full_at + 1, rest - refill end
+  local deficit = full_at - now
+  if deficit < burst or (deficit == burst and rest <= burst_rest) then return full_at, rest end
 end
 
----Decides on one request. `state` is the key's value if that is a string. A store's throughput is
----this function's, so the common path makes no table and one string.
----@type fun(key: string, request: string, state: string|false): string
-local function decide(key, request, state)
-  local verb, now, slot_count,
-    ops_refill, ops_burst, ops_burst_drops, ops_cost, ops_cost_drops,
-    bytes_refill, bytes_burst, bytes_burst_drops, bytes_cost, bytes_cost_drops,
-    rest = read('<ddddddddddddd', request)
+---@type fun(moment: integer, to_store_time: integer): string
+local function expiry(moment, to_store_time)
+  return format('%d', (moment + to_store_time) / 1000 + 1)
+end
+
+---Decides on one request. `state` is the value of the account's key if that is a string. A store's
+---throughput is this function's, so a charge of ops and bytes alone makes no table and one string.
+---@type fun(request: string, key: string?, state: string|false|nil, host_key: string?): string
+local function decide(request, key, state, host_key)
+  local verb, now, count,
+    ops_refill, ops_burst, ops_burst_rest, ops_cost, ops_cost_rest,
+    bytes_refill, bytes_burst, bytes_burst_rest, bytes_cost, bytes_cost_rest = read('<Bdddddddddddd', request, 2)
   local to_store_time = 0
   if now < 0 then now = store_now else to_store_time = store_now - now + GRACE end
 
-  local slots
-  if slot_count > 0 then
-    windows = windows or windows_lua()
-    slots, rest = windows.read(request, rest, slot_count)
-  end
-  local member = not state and call('ZRANGE', key, '0', '0')[1]
+  local member = key and not state and call('ZRANGE', key, '0', '0')[1]
   if member then state = member:sub(2) end
+  local own = (count > 0 or verb == RESET)
+    and { key = key, now = now, exists = member and true, is_string = state and not member }
+  if not state and key and verb == SETTLE then
+    state = pack(STATE, now, now, now, now, 0, ops_refill, ops_burst, now, 0, bytes_refill, bytes_burst)
+  end
 
-  local idle_at, epoch, ops_at, ops_drops, bytes_at, bytes_drops = now, now, now, 0, now, 0
-  local is_changed, amendments, excess = false, nil, 0
+  local idle_at, epoch, ops_at, ops_rest, bytes_at, bytes_rest = now, now, now, 0, now, 0
+  local is_changed = false
   if state then
     local _, ops_was, ops_burst_was, bytes_was, bytes_burst_was
-    _, idle_at, epoch, ops_at, ops_drops, ops_was, ops_burst_was,
-      bytes_at, bytes_drops, bytes_was, bytes_burst_was = read(STATE, state)
-    if ops_at < now then ops_at, ops_drops = now, 0 end
-    if bytes_at < now then bytes_at, bytes_drops = now, 0 end
-    is_changed = verb == REFUND or ops_was ~= ops_refill or ops_burst_was ~= ops_burst
+    _, idle_at, epoch, ops_at, ops_rest, ops_was, ops_burst_was,
+      bytes_at, bytes_rest, bytes_was, bytes_burst_was = read(STATE, state)
+    if ops_at < now then ops_at, ops_rest = now, 0 end
+    if bytes_at < now then bytes_at, bytes_rest = now, 0 end
+    is_changed = verb >= SETTLE or ops_was ~= ops_refill or ops_burst_was ~= ops_burst
       or bytes_was ~= bytes_refill or bytes_burst_was ~= bytes_burst
-    if is_changed or #state > STATE_BYTES then
-      amend = amend or amend_lua()
-      local mark = verb == REFUND and request:sub(rest + 8 * slot_count) or nil
-      local ops, bytes
-      epoch, ops, bytes, amendments = amend(state, request, mark, now, key, format('%d', (idle_at + to_store_time) / 1000 + 1))
-      ops_at, ops_drops, bytes_at, bytes_drops = now + ops.lack, ops.lack_drops, now + bytes.lack, bytes.lack_drops
-      excess = math.max(ops.excess, bytes.excess)
+  end
+  local is_amended = is_changed or (state and #state > STATE_BYTES)
+
+  local step, counters, list
+  if is_amended or count > 0 then
+    step = { request = request, key = key, now = now, idle_at = idle_at, is_reset = verb == RESET }
+    step.expiry = function(moment) return expiry(moment, to_store_time) end
+    local mark_at = MORE_AT
+    if count > 0 then
+      counters = require('counters')
+      list, mark_at = counters.read(step, MORE_AT, count, own, host_key)
+      counters.open(list)
     end
+    if verb == SETTLE then step.mark = request:sub(mark_at) end
   end
 
-  local wait, which = 0, 0
-  if slots and member then
-    if verb == REFUND then
-      windows.give_back(key, slots, request, rest)
-    else
-      wait, which = windows.check(key, slots, now)
-    end
+  local histories, excess = nil, 0
+  if is_amended then
+    local ops, bytes
+    epoch, ops, bytes, histories = require('account').amend(state, TERMS_AT, step)
+    ops_at, ops_rest = now + ops.deficit[1], ops.deficit[2]
+    bytes_at, bytes_rest = now + bytes.deficit[1], bytes.deficit[2]
+    excess = math.max(ops.excess[1], bytes.excess[1])
   end
 
-  local is_paid, taken = false, nil
-  if verb == CHARGE and wait == 0 then
-    local ops, ops_paid = pay(now, ops_at, ops_drops, ops_refill, ops_burst, ops_burst_drops, ops_cost, ops_cost_drops)
+  local is_paid, scopes_wait, records = verb == CHARGE, 0, nil
+  if verb == SETTLE and list then
+    counters.settle(list, require('account').epoch(step.mark))
+  elseif verb == RESET then
+    require('set').reset(own, epoch)
+  elseif list then
+    is_paid, scopes_wait = counters.check(list)
+    is_paid = is_paid and verb == CHARGE
+  end
+  if is_paid then
+    local ops, ops_paid = pay(now, ops_at, ops_rest, ops_refill, ops_burst, ops_burst_rest, ops_cost, ops_cost_rest)
     local bytes, bytes_paid =
-      pay(now, bytes_at, bytes_drops, bytes_refill, bytes_burst, bytes_burst_drops, bytes_cost, bytes_cost_drops)
-    if ops and bytes then
-      is_paid, ops_at, ops_drops, bytes_at, bytes_drops = true, ops, ops_paid, bytes, bytes_paid
-      if slots then
-        if state and not member then
-          -- A slot that is moving away takes no new key. Fail on another before this one is gone.
-          call('MGET', key .. '-')
-          call('DEL', key)
-        end
-        taken, idle_at = windows.take(key, slots, now, idle_at)
-      end
+      pay(now, bytes_at, bytes_rest, bytes_refill, bytes_burst, bytes_burst_rest, bytes_cost, bytes_cost_rest)
+    is_paid = ops and bytes
+    if is_paid then
+      ops_at, ops_rest, bytes_at, bytes_rest = ops, ops_paid, bytes, bytes_paid
+      if list then counters.spend(list) end
     end
+  end
+  if list then
+    local counters_idle_at
+    records, counters_idle_at = counters.close(list, step.expiry)
+    if counters_idle_at > now then is_changed, idle_at = true, math.max(idle_at, counters_idle_at) end
   end
 
   -- It never moves back, as a refund must see the other refunds since its charge.
-  local full_at = (ops_at > bytes_at and ops_at or bytes_at) + (ops_drops + bytes_drops > 0 and 1 or 0) + excess
+  local full_at = (ops_at > bytes_at and ops_at or bytes_at) + (ops_rest + bytes_rest > 0 and 1 or 0) + excess
   if full_at > idle_at then idle_at = full_at end
-  state = pack(STATE, now, idle_at, epoch, ops_at, ops_drops, ops_refill, ops_burst,
-    bytes_at, bytes_drops, bytes_refill, bytes_burst)
-  if amendments then state = state .. amendments end
-  if (is_paid or is_changed) and idle_at > now then
-    local expiry = format('%d', (idle_at + to_store_time) / 1000 + 1)
-    if member or taken then
+  state = pack(STATE, now, idle_at, epoch, ops_at, ops_rest, ops_refill, ops_burst,
+    bytes_at, bytes_rest, bytes_refill, bytes_burst)
+  if histories then state = state .. histories end
+  if key and (is_paid or is_changed) and (idle_at > now or member) then
+    if member or (own and own.exists) then
       -- In this order the set is never empty, which would delete it.
       if call('ZADD', key, '0', 'b' .. state) == 1 and member then call('ZREM', key, member) end
-      call('PEXPIREAT', key, expiry)
+      call('PEXPIREAT', key, expiry(idle_at, to_store_time))
     else
-      call('SET', key, state, 'PXAT', expiry)
+      call('SET', key, state, 'PXAT', expiry(idle_at, to_store_time))
     end
   end
-  if not is_paid then return pack('<ddd', -1, wait, which) .. state end
-  return taken and taken .. state or state
+  if records then state = records .. state end
+  return is_paid and state or pack('<dd', -1, scopes_wait) .. state
 end
 
-local keys, requests, seen = KEYS, ARGV, {}
--- Each state makes way for its answer.
-local list = call('MGET', unpack(keys))
-for n = 1, #keys do
-  local key = keys[n]
-  if seen[key] then list[n] = call('MGET', key)[1] end
-  seen[key] = true
+local keys, answers, seen, at = KEYS, {}, {}, 1
+local states = call('MGET', unpack(keys))
+for n, request in ipairs(ARGV) do
+  local uses, key, state, host_key = request:byte(), nil, nil, nil
+  if uses ~= HOST_KEY then
+    key, state, at = keys[at], states[at], at + 1
+    if seen[key] then state = call('MGET', key)[1] end
+    seen[key] = true
+  end
+  if uses ~= ACCOUNT_KEY then host_key, at = keys[at], at + 1 end
   -- One account's failure is no other's.
-  local is_ok, answer = pcall(decide, key, requests[n], list[n])
-  list[n] = is_ok and answer or { err = type(answer) == 'table' and answer.err or answer }
+  local is_ok, answer = pcall(decide, request, key, state, host_key)
+  answers[n] = is_ok and answer or { err = type(answer) == 'table' and answer.err or answer }
 end
-return list
+return answers

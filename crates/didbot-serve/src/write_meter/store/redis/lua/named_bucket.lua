@@ -1,0 +1,62 @@
+-- A named bucket. Its payload is its level, its history and its epoch.
+
+-- luacheck: std lua51, read globals redis struct
+
+local amount, bucket, set = require('amount'), require('bucket'), require('set')
+
+---@type Kind
+local named = {}
+
+local EPOCH_AT = 65
+
+function named.record(c)
+  return bucket.level_text(c.bucket) .. bucket.history_text(c.bucket) .. struct.pack('<d', c.epoch)
+end
+
+---@type fun(c: Counter)
+local function save(c)
+  local b = c.bucket
+  local full_at = c.now + amount.rounded_up(amount.plus(b.refill, b.deficit, b.excess))
+  -- It never moves back, as a refund must see the other refunds since its charge.
+  c.idle_at = math.max(c.stored.idle_at, full_at)
+  set.save(c.stored, named.record(c), c.idle_at)
+end
+
+---@type fun(c: Counter)
+local function start_epoch(c)
+  c.epoch, c.bucket.refunded = math.max(c.epoch + 1, c.now), amount.ZERO
+end
+
+function named.open(c)
+  c.stored = set.load(c.set, c.scope, c.name, '\1')
+  local payload = c.stored.payload
+  if not payload then
+    c.bucket, c.epoch = bucket.full(c.terms, c.now), c.now
+    return
+  end
+  c.bucket, c.epoch = bucket.read(payload, 1, 33, c.now), struct.unpack('<d', payload, EPOCH_AT)
+  if bucket.change_figures(c.bucket, c.terms) then
+    start_epoch(c)
+    save(c)
+    c.stored = set.load(c.set, c.scope, c.name, '\1')
+  end
+end
+
+function named.can_pay(c)
+  return bucket.can_pay(c.bucket, c.terms)
+end
+
+function named.spend(c)
+  bucket.spend(c.bucket, c.terms.cost, c.max_debt or bucket.YEAR)
+  save(c)
+end
+
+function named.refund(c)
+  if not c.stored.payload or struct.unpack('<d', c.mark, EPOCH_AT) ~= c.epoch then return end
+  local log = c.set.key .. ':' .. redis.sha1hex(c.stored.prefix .. struct.pack('<dd', c.epoch, c.reset_epoch))
+  bucket.refund(c.bucket, c.terms.cost, bucket.read(c.mark, 1, 33, c.now), log, c.key_expiry(c.stored.idle_at))
+  if c.bucket.refunded[1] > amount.CENTURY then start_epoch(c) end
+  save(c)
+end
+
+return named

@@ -1,0 +1,69 @@
+//! Plans, from the config and from the host.
+
+use std::time::Duration;
+
+use didbot_serve::write_meter::{Account, Call, Permit, Refusal, RefusalKind, WriteMeter};
+
+use crate::harness::app::{account, meter, ms};
+
+const PLANS: &str = "buckets.daily = { per_day = 2_400, burst = 1_000 }
+    plans.new = { ops_per_hour = 360, ops_burst = 100, buckets.daily = { per_hour = 10, burst = 100 } }
+    plans.pro = { ops_per_hour = 36_000, ops_burst = 5_000, buckets.daily.burst = 5_000 }
+    accounts.fixed.plan = 'new'
+    accounts.own.ops_burst = 777\n";
+
+async fn charge(meter: &WriteMeter, account: &Account, ops: u32) -> Result<Permit, Refusal> {
+    meter.charge(account, &Call::new("import").with_ops(ops)).await
+}
+
+/// Of ops, and of `daily`.
+async fn left(meter: &WriteMeter, account: &Account) -> [u64; 2] {
+    let budget = meter.budget(account).await;
+    [budget.ops().unwrap().remaining(), budget.named_limits().next().unwrap().remaining()]
+        .map(Option::unwrap)
+}
+
+#[tokio::test]
+async fn own_keys_beat_a_plan_and_the_configs_plan_beats_the_hosts() {
+    let (meter, _clock) = meter(PLANS);
+    for (name, host_plan, plan, figures) in [
+        ("alice", "pro", Some("pro"), (36_000, 5_000)),
+        ("fixed", "pro", Some("new"), (360, 100)),
+        ("own", "pro", Some("pro"), (36_000, 777)),
+        ("alice", "unknown", None, (3_600, 1_000)),
+    ] {
+        let budget = meter.budget(&account(name).with_plan(host_plan)).await;
+        let ops = budget.ops().unwrap();
+        assert_eq!((budget.plan(), (ops.per_hour(), ops.burst())), (plan, figures));
+    }
+}
+
+#[tokio::test]
+async fn a_change_of_plan_after_days_gives_no_fresh_burst_and_no_lock_out() {
+    let (meter, clock) = meter(PLANS);
+    let [new, pro] = ["new", "pro"].map(|plan| account("alice").with_plan(plan));
+    clock.advance(Duration::from_secs(9 * 86_400));
+    drop(charge(&meter, &new, 100).await.unwrap());
+    assert_eq!(left(&meter, &pro).await, [4_900; 2]);
+    drop(charge(&meter, &pro, 4_900).await.unwrap());
+
+    // Down: it waits for one op at the new rates, and not for the 5,000 that it spent.
+    let refusal = charge(&meter, &new, 1).await.unwrap_err();
+    assert_eq!((refusal.limit(), refusal.wait()), (Some("daily"), Some(ms(360_000))));
+    // Up again: going back and forth has gained it nothing.
+    assert_eq!(left(&meter, &pro).await, [0; 2]);
+    assert_eq!(left(&meter, &new).await, [0; 2]);
+    clock.advance(ms(360_000));
+    assert_eq!(left(&meter, &new).await, [36, 1]);
+    drop(charge(&meter, &new, 1).await.unwrap());
+}
+
+#[tokio::test]
+async fn a_call_that_is_larger_than_its_plans_burst_names_the_limit() {
+    let (meter, _clock) = meter(PLANS);
+    let refusal = charge(&meter, &account("fixed"), 101).await.unwrap_err();
+    assert_eq!(
+        (refusal.kind(), refusal.limit(), refusal.wait()),
+        (RefusalKind::InvalidRequest, Some("ops"), None)
+    );
+}
