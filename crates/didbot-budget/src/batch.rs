@@ -9,7 +9,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqA
 
 use crate::call::Collections;
 
-/// Why the writes in a body cannot be counted for certain.
+/// The writes in a body cannot be counted. It is not JSON, for example, or it repeats a key.
 #[derive(Debug, thiserror::Error)]
 // serde quotes a value of the wrong type, which may be as large as the body.
 #[error("the {what} cannot be counted: {:.200}", error.to_string())]

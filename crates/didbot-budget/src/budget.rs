@@ -12,9 +12,11 @@ use crate::{
     spec::{Spec, is_default},
 };
 
-/// All that a client needs to know to stay within a meter's limits.
+/// An account's limits, and the price of each request. A client needs nothing else to stay
+/// within them.
 ///
-/// A server tells it as JSON. Reading it checks that it makes sense, and ignores unknown keys.
+/// A server sends it as JSON, at `GET /xrpc/_budget`. Deserializing ignores unknown keys, and
+/// fails if the limits are invalid.
 ///
 /// ```
 /// # use didbot_budget::Budget;
@@ -51,23 +53,23 @@ impl Budget {
         self.plan.as_deref()
     }
 
-    /// The named buckets and then the windows, each in the order of their names.
+    /// The named buckets, sorted by name, and then the windows, sorted by name.
     pub fn named_limits(&self) -> impl Iterator<Item = NamedLimit<'_>> {
         let limits = self.rules.limits().iter().enumerate();
         limits.map(|(index, limit)| NamedLimit { limit, remaining: self.remaining(index) })
     }
 
-    /// The most writes in one `applyWrites`, if that is told.
+    /// The most writes in one `applyWrites`, if the budget states it.
     pub fn max_batch_writes(&self) -> Option<u32> {
         self.rules.spec().limits.max_batch_writes
     }
 
-    /// The largest body of a write, if that is told.
+    /// The largest body of a write, if the budget states it.
     pub fn max_body_bytes(&self) -> Option<u64> {
         self.rules.spec().limits.max_body_bytes
     }
 
-    /// The largest body of an `uploadBlob`, if that is told.
+    /// The largest body of an `uploadBlob`, if the budget states it.
     pub fn max_blob_bytes(&self) -> Option<u64> {
         self.rules.spec().limits.max_blob_bytes.or(self.max_body_bytes())
     }
@@ -77,13 +79,14 @@ impl Budget {
         self.exempt
     }
 
-    /// Whether going over is refused. It is not while the meter is in shadow mode.
+    /// Whether the server refuses calls that are over budget. This is `false` in shadow mode.
     pub fn is_enforced(&self) -> bool {
         self.enforced
     }
 
-    /// The call that a request with no body makes, or `None` if it is not metered. For a body
-    /// that is streamed, set its length with [`Call::with_bytes`].
+    /// Prices a request without looking at its body. `None` means that it is not metered.
+    ///
+    /// Use it for a streamed body, and set the length with [`Call::with_bytes`].
     pub fn route(&self, method: &str, path: &str) -> Option<Call> {
         self.rules.find(method, path).map(|route| route.call(path))
     }
@@ -150,25 +153,6 @@ impl Budget {
         self.remaining.get(limit).copied().flatten()
     }
 
-    /// A meter's own budget, whose parts are checked already. No buckets means exempt.
-    #[doc(hidden)]
-    pub fn from_parts(
-        rules: Arc<Rules>,
-        buckets: Option<[HourlyBudget; 2]>,
-        enforced: bool,
-    ) -> Self {
-        let (ops, bytes) = buckets.map(|[ops, bytes]| (ops, bytes)).unzip();
-        Self {
-            ops,
-            bytes,
-            exempt: buckets.is_none(),
-            enforced,
-            plan: None,
-            rules,
-            remaining: Vec::new(),
-        }
-    }
-
     #[doc(hidden)]
     pub fn rules(&self) -> &Arc<Rules> {
         &self.rules
@@ -204,7 +188,7 @@ pub struct NamedLimit<'a> {
 }
 
 impl<'a> NamedLimit<'a> {
-    /// The name that its refusals carry.
+    /// Its name in the config, which a 429 gives in `RateLimit-Name`.
     pub fn name(&self) -> &'a str {
         &self.limit.name
     }
@@ -219,8 +203,10 @@ impl<'a> NamedLimit<'a> {
         self.limit.figures.capacity()
     }
 
-    /// What the account could spend when the budget was told. It is `None` if each call brings its
-    /// own value of the limit's scope, or if the budget was told to no account.
+    /// How much the account had left when the budget was read.
+    ///
+    /// It is `None` if the caller was not signed in. It is also `None` for a limit that is counted
+    /// by a scope of the call, such as a channel, since each value has its own count.
     pub fn remaining(&self) -> Option<u64> {
         self.remaining
     }
@@ -231,7 +217,7 @@ impl<'a> NamedLimit<'a> {
     }
 }
 
-/// The figures of the ops bucket or the bytes bucket.
+/// The rate and the burst of an account's ops bucket or bytes bucket.
 ///
 /// ```
 /// # use didbot_budget::HourlyBudget;
@@ -253,23 +239,24 @@ impl HourlyBudget {
         Self { per_hour, burst, remaining: None }
     }
 
-    /// Sets what it holds now.
+    /// Sets how much is left in the bucket now.
     #[must_use]
     pub fn with_remaining(self, remaining: u64) -> Self {
         Self { remaining: Some(remaining), ..self }
     }
 
-    /// What an hour refills.
+    /// How much the bucket refills in an hour.
     pub fn per_hour(&self) -> u64 {
         self.per_hour
     }
 
-    /// What it holds when full.
+    /// How much the bucket holds when full, which is the most that can be spent at once.
     pub fn burst(&self) -> u64 {
         self.burst
     }
 
-    /// What it held when the budget was told, rounded down; `None` if told to no account.
+    /// How much was left when the budget was read, rounded down. It is `None` if the caller was
+    /// not signed in.
     pub fn remaining(&self) -> Option<u64> {
         self.remaining
     }
@@ -280,7 +267,7 @@ impl HourlyBudget {
     }
 }
 
-/// A budget that makes no sense, with all that is wrong with it.
+/// An invalid budget, such as one with a burst of 0. The message lists every fault.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("the budget makes no sense:{0}")]
 pub struct BudgetError(Findings);

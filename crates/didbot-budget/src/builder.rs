@@ -15,7 +15,7 @@ impl Budget {
     }
 }
 
-/// States a [`Budget`] limit by limit.
+/// Builds a [`Budget`] in code, for a server that does not send one.
 ///
 /// ```
 /// # use didbot_budget::{Budget, HourlyBudget, RouteBudget, WindowBudget};
@@ -64,20 +64,20 @@ impl BudgetBuilder {
         self
     }
 
-    /// Sets the scope values that may be in use at once.
+    /// Sets how many scope values may be in use at once.
     pub fn max_scopes(mut self, scopes: u32) -> Self {
         self.0.spec.max_scopes = Some(scopes);
         self
     }
 
-    /// Sets the bucket that every call spends.
+    /// Limits the calls in a second. Every attempt counts, even one that is refused.
     pub fn calls(mut self, per_second: u32, burst: u32) -> Self {
         self.0.spec.calls.per_second = Some(per_second);
         self.0.spec.calls.burst = Some(burst);
         self
     }
 
-    /// Sets the calls that may be in flight at once.
+    /// Sets how many calls may be in flight at once.
     pub fn in_flight(mut self, calls: u32) -> Self {
         self.0.spec.calls.in_flight = Some(calls);
         self
@@ -95,7 +95,7 @@ impl BudgetBuilder {
         self
     }
 
-    /// Declares a bucket beside ops and bytes.
+    /// Declares a named bucket, in addition to those of ops and bytes.
     pub fn bucket(mut self, name: impl Into<String>, bucket: BucketBudget) -> Self {
         self.0.spec.buckets.insert(name.into(), bucket.0);
         self
@@ -107,7 +107,7 @@ impl BudgetBuilder {
         self
     }
 
-    /// Checks that the limits make sense together.
+    /// Builds the budget. It fails if a limit is invalid, or names a route that is not declared.
     pub fn build(self) -> Result<Budget, BudgetError> {
         self.0.check()
     }
@@ -124,8 +124,8 @@ impl RouteBudget {
         Self::default()
     }
 
-    /// Sets the requests that are its calls. `path` is in axum's syntax, and each of its
-    /// parameters is a scope.
+    /// Sets the HTTP method and path that it matches. `path` is in axum's syntax. Each parameter
+    /// becomes a scope, so `/channels/{channel}` gives its calls the scope `channel`.
     pub fn with_path(self, method: impl Into<String>, path: impl Into<String>) -> Self {
         Self(RouteSpec { method: Some(method.into()), path: Some(path.into()), ..self.0 })
     }
@@ -145,13 +145,14 @@ impl RouteBudget {
         Self(RouteSpec { count_bytes, ..self.0 })
     }
 
-    /// Makes it cost its ops for each element of the array at this JSON pointer, and at least once.
+    /// Makes it a batch. `pointer` is a JSON pointer to an array in the body, such as `"/items"`.
+    /// Each element costs the route's ops, and an empty array counts as one element.
     pub fn with_batch(self, pointer: impl Into<String>) -> Self {
         Self(RouteSpec { batch: Some(pointer.into()), ..self.0 })
     }
 }
 
-/// A named bucket, for [`BudgetBuilder::bucket`]. Unless told otherwise, it counts every op.
+/// A named bucket, for [`BudgetBuilder::bucket`]. By default it counts every op.
 ///
 /// ```
 /// # use didbot_budget::{BucketBudget, Budget};

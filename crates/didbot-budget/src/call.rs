@@ -3,7 +3,10 @@ use std::{collections::BTreeMap, fmt};
 use compact_str::CompactString;
 use smallvec::SmallVec;
 
-/// One thing that an account asks to do: a route's name, a cost, and the scopes that it is in.
+/// One request or action to be charged: the name of its route, its cost, and its scopes.
+///
+/// A scope is a named value, such as a channel or an API key. A limit with that scope keeps a
+/// separate count for each value.
 ///
 /// ```
 /// # use didbot_budget::Call;
@@ -31,8 +34,10 @@ struct Scope {
 }
 
 impl Call {
-    /// A call of the route `name`. Unless set, it costs that route's ops (1 if there is no such
-    /// route) and no bytes. A name of up to 24 bytes does not allocate.
+    /// A call of the route `name`.
+    ///
+    /// By default it costs that route's ops and no bytes. If no route has that name, it costs one
+    /// op. A name of up to 24 bytes does not allocate.
     #[inline]
     pub fn new(name: impl AsRef<str>) -> Self {
         Self {
@@ -75,8 +80,11 @@ impl Call {
         }
     }
 
-    /// Says that `ops` of its ops are records of the collection `name`, for the limits that count
-    /// that collection. Saying so again adds to them. It does not change [`ops`](Self::ops).
+    /// Says how many of its ops write records in the collection `name`. A limit on that collection
+    /// counts only those.
+    ///
+    /// Calling it again for the same collection adds to the count. It does not change the call's
+    /// total [`ops`](Self::ops).
     ///
     /// ```
     /// # use didbot_budget::Call;
@@ -124,7 +132,7 @@ impl Call {
         self.scopes.iter().map(|scope| (&*scope.name, &*scope.value))
     }
 
-    /// Each collection that it writes to, by name, with its ops there.
+    /// The name of each collection that it writes to, with its ops in that collection.
     pub fn collections(&self) -> impl Iterator<Item = (&str, u32)> {
         self.collections.iter().flat_map(|all| all.iter()).map(|(name, ops)| (&**name, *ops))
     }

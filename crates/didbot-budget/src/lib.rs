@@ -1,7 +1,7 @@
-//! The arithmetic and the price list of didbot's write meter.
+//! The arithmetic of didbot's write meter: what a call costs, and how buckets and windows refill.
 //!
-//! The server and the pacer both decide with this crate, so they cannot drift apart. It does no
-//! I/O and reads no clock: whatever depends on time is handed `now`.
+//! The server and the pacer both use this crate, so they agree on every wait. It does no I/O and
+//! reads no clock. Functions that depend on the time take it as an argument.
 //!
 //! Depend on `didbot-serve` or `didbot-pace`, which re-export what you need from here.
 

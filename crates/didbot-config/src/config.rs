@@ -4,7 +4,8 @@ use crate::{sections::Sections, writes::WritesSection};
 
 /// A whole config file. Every section is optional.
 ///
-/// It can be [loaded](Self::load), parsed from TOML, or nested in a host's own config.
+/// [Load](Self::load) it from a file, parse it from TOML text, or make it a field of your own
+/// config. `docs/config.md` in the repository lists every key.
 ///
 /// ```
 /// # use didbot_config::Config;
@@ -17,21 +18,21 @@ use crate::{sections::Sections, writes::WritesSection};
 pub struct Config(Sections);
 
 impl Config {
-    /// Sets `limits.max_batch_writes`: the most writes that the host accepts in one `applyWrites`.
+    /// Sets `limits.max_batch_writes`: the most writes that your server accepts in one `applyWrites`.
     #[must_use]
     pub fn with_max_batch_writes(mut self, writes: u32) -> Self {
         self.0.limits.max_batch_writes = Some(writes);
         self
     }
 
-    /// Sets `limits.max_body_bytes`: the largest body of a write that the host accepts.
+    /// Sets `limits.max_body_bytes`: the largest body of a write that your server accepts.
     #[must_use]
     pub fn with_max_body_bytes(mut self, bytes: u64) -> Self {
         self.0.limits.max_body_bytes = Some(bytes);
         self
     }
 
-    /// Sets `limits.max_blob_bytes`: the largest body of an `uploadBlob` that the host accepts.
+    /// Sets `limits.max_blob_bytes`: the largest body of an `uploadBlob` that your server accepts.
     #[must_use]
     pub fn with_max_blob_bytes(mut self, bytes: u64) -> Self {
         self.0.limits.max_blob_bytes = Some(bytes);

@@ -4,8 +4,9 @@ use didbot_budget::internal::{Finding, Findings};
 
 /// Why a config cannot be read, or why a meter will not start with it.
 ///
-/// Its message names the file, the line and the key, or lists every finding of the startup checks
-/// with its fix. `Debug` prints the same, so that it reads well when `main` returns it.
+/// For a malformed file, the message names the line and the key. For settings that cannot work,
+/// it lists each one with its fix. `Debug` prints the same text, so the error reads well when
+/// `main` returns it.
 #[derive(thiserror::Error)]
 #[error(transparent)]
 pub struct ConfigError(Box<Cause>);

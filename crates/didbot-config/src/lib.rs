@@ -1,6 +1,7 @@
 //! The config file of didbot's write meter.
 //!
-//! Reading a [`Config`] checks its syntax. Building a meter from it runs the startup checks.
+//! Reading a [`Config`] checks its syntax and its keys. Building a meter from it then checks that
+//! the settings work together.
 //!
 //! Depend on `didbot-serve`, which re-exports what you need from here.
 

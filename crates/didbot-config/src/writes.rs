@@ -10,7 +10,7 @@ use crate::size;
 
 /// The four keys of `[writes]`: each account's two buckets. `None` means the default.
 ///
-/// In any hour an account is admitted at most a bucket's burst plus its hourly rate.
+/// In any hour, an account can spend at most a bucket's burst plus its hourly rate.
 ///
 /// ```
 /// # use didbot_config::WritesSection;
@@ -19,14 +19,14 @@ use crate::size;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct WritesSection {
-    /// Write ops that an hour refills. 3,600 by default.
+    /// The ops that refill in an hour: 3,600 by default.
     pub ops_per_hour: Option<u32>,
-    /// Ops that can be spent at once: 1,000 by default, and at least the largest batch.
+    /// The ops that can be spent at once: 1,000 by default. The largest batch must fit in it.
     pub ops_burst: Option<u32>,
-    /// Request bytes that an hour refills. 64 MiB by default.
+    /// The request bytes that refill in an hour: 64 MiB by default.
     #[serde(deserialize_with = "size::deserialize")]
     pub bytes_per_hour: Option<u64>,
-    /// Bytes that can be spent at once: 8 MiB by default, and at least the largest body.
+    /// The bytes that can be spent at once: 8 MiB by default. The largest body must fit in it.
     #[serde(deserialize_with = "size::deserialize")]
     pub bytes_burst: Option<u64>,
 }

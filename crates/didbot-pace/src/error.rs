@@ -2,8 +2,8 @@ use std::{sync::Arc, time::Duration};
 
 use didbot_budget::internal::{Limit, Oversize, Unit};
 
-/// A call that the pacer will not let go. Either it is larger than one of its limits, so that no
-/// wait can help, or its wait is longer than the pacer allows.
+/// Why a call got no slot. Either it is larger than one of its limits, so no wait can help, or it
+/// would wait longer than [`Pacer::with_max_wait`](crate::Pacer::with_max_wait) allows.
 ///
 /// ```
 /// # use didbot_pace::{Budget, Call, HourlyBudget, Pacer};

@@ -1,9 +1,11 @@
-//! Paces a client to the budget that its server tells, so that it waits instead of being refused.
+//! Makes a client wait before each call, so that it stays within its server's rate limits.
 //!
-//! When one call is refused, those behind it will be too, and retrying each after its own wait
-//! sends them all at the same moment again. A [`Pacer`] counts calls on the client with the
-//! server's own arithmetic, and waits *before* each call. It can still be refused when another
-//! process spends the same account, and then it waits as told.
+//! For an HTTP client, turn on the `reqwest` feature and add `PaceMiddleware`. It does everything
+//! below for you.
+//!
+//! For other calls, use a [`Pacer`]. It counts them with the server's own arithmetic, and gives
+//! each a [`Slot`] when the budget has room. A call can still be refused if another process spends
+//! the same account. Report that with [`Pacer::limited`].
 //!
 //! ```
 //! use didbot_pace::{Budget, Call, Pacer};
@@ -23,8 +25,8 @@
 //! # Ok(()) }
 //! ```
 //!
-//! [`Pacer::keep_newest`] is for things that change faster than they may be written. With the
-//! `reqwest` feature, `PaceMiddleware` does all of this inside an HTTP client.
+//! If a value changes faster than you may write it, such as a progress bar, use
+//! [`Pacer::keep_newest`].
 
 #![cfg_attr(
     not(feature = "reqwest"),

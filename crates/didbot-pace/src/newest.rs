@@ -33,9 +33,10 @@ pub struct KeepNewest<K, V> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// It needs no sending again.
+    /// Do not send it again.
     Done,
-    /// It was refused, as for [`Pacer::limited`]. It is sent again unless a newer one has come.
+    /// The server refused it. The pacer waits, as after [`Pacer::limited`], and then sends it
+    /// again, unless a newer value has come.
     Limited {
         /// The limit that the refusal named.
         limit: Option<String>,
@@ -47,12 +48,13 @@ pub enum Outcome {
 impl Pacer {
     /// Holds only the newest value for each key, and passes it to `send` when its slot comes.
     ///
-    /// A key's values go in order, one at a time, and its last always goes; those that were
-    /// replaced while they waited cost nothing. Keys do not wait for each other.
+    /// A key's values are sent in order, one at a time, and its last value is always sent. A value
+    /// that is replaced while it waits costs nothing. Keys do not wait for each other.
     ///
-    /// The future does the sending, so spawn it or join it. It ends once every [`KeepNewest`] is
-    /// dropped and the last values are sent, with an error if a key's last value no longer fitted
-    /// or waited too long. If it is dropped sooner, nothing more is sent.
+    /// The returned future does the sending, so spawn it or join it. It ends once every
+    /// [`KeepNewest`] is dropped and the last values are sent. Its result is an error if a key's
+    /// last value became too large for the budget, or waited too long. If you drop the future
+    /// early, nothing more is sent.
     ///
     /// ```
     /// # use didbot_pace::{Budget, Call, Outcome, Pacer};
@@ -96,7 +98,7 @@ impl Pacer {
 }
 
 impl<K: Clone + Eq + Hash, V> KeepNewest<K, V> {
-    /// Makes `value`, whose sending is `call`, the newest for `key`. It never waits.
+    /// Makes `value` the newest for `key`. `call` is what it costs to send. This never waits.
     ///
     /// # Errors
     ///

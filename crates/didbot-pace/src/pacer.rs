@@ -42,17 +42,21 @@ impl Pacer {
         Self(Arc::new(Driver::new(budget, DEFAULT_MARGIN)))
     }
 
-    /// Sets by how much the time from a slot to the server's decision may vary from call to call:
-    /// 100 ms unless set. It lengthens each window's period. It also delays the refill of each
-    /// charge, which slows only calls that are nearly as large as a burst.
+    /// Sets how much a call's time to reach the server may vary. The default is 100 ms. Raise it
+    /// if calls are refused on an uneven network.
+    ///
+    /// The margin is added to each window's period. It also delays the refill of each charge, which
+    /// slows only calls that are nearly as large as a burst.
     #[must_use]
     pub fn with_margin(self, margin: Duration) -> Self {
         self.0.with(|schedule, _| schedule.margin = micros(margin));
         self
     }
 
-    /// Bounds the wait for a slot: a year unless set. A call fails as soon as it is certain to
-    /// wait longer, and at the latest when it has waited this long.
+    /// Sets the longest wait for a slot. The default is a year.
+    ///
+    /// A call fails as soon as the pacer knows that it would wait longer. At the latest, it fails
+    /// when it has waited this long.
     ///
     /// ```
     /// # use didbot_pace::{Budget, Call, HourlyBudget, Pacer};
@@ -112,29 +116,31 @@ impl Pacer {
         poll_fn(|cx| pending.poll(cx, call, None)).await
     }
 
-    /// Reports that the server refused `call` all the same, perhaps because another process spends
-    /// the same account. Report it before dropping the slot, then ask for a new one.
+    /// Reports that the server refused `call`, perhaps because another process spends the same
+    /// account. Call this before you drop the slot, and then ask for a new slot.
     ///
     /// Every call that spends `limit` is held back for `wait`, and then they resume gradually.
-    /// With no name, or one that the call does not spend, that goes for every limit of the call.
+    /// If `limit` is `None`, or is not one that the call spends, all of the call's limits pause.
     pub fn limited(&self, call: &Call, limit: Option<&str>, wait: Duration) {
         self.0.with(|schedule, now| schedule.refused(call, None, limit, micros(wait), now));
     }
 
-    /// Takes a budget that was just told. What was spent stays spent, unless the budget says what
-    /// remains. Calls that wait keep their order, and fail if they no longer fit.
+    /// Switches to a budget that the server has just sent.
+    ///
+    /// What was spent stays spent, unless the budget says what remains. Waiting calls keep their
+    /// order. One that is too large for the new budget fails.
     pub fn update(&self, budget: Budget) {
         self.0.with(|schedule, now| schedule.update(budget, now));
     }
 
-    /// The least time from now in which the ops and bytes buckets can pay for this much work.
-    /// Calls that still wait for their slots are not counted, so include them.
+    /// How long it will take, at least, until the ops and bytes buckets have paid for this much
+    /// work. Calls that still wait for their slots are not counted, so add them in.
     pub fn estimate(&self, ops: u64, bytes: u64) -> Duration {
         Duration::from_micros(self.0.with(|schedule, now| schedule.estimate(ops, bytes, now)))
     }
 
-    /// The least time from now in which every limit can admit `calls`, named buckets and windows
-    /// too. For a shared bucket it is a guess, since other accounts spend that as well.
+    /// Like [`estimate`](Self::estimate), but it also counts named buckets and windows. For a
+    /// shared bucket the result is a guess, since other accounts spend that too.
     ///
     /// ```
     /// # use didbot_pace::{BucketBudget, Budget, Call, Pacer};
@@ -152,7 +158,7 @@ impl Pacer {
         self.0.with(|schedule, now| schedule.estimate_for(calls, now)).map(Duration::from_micros)
     }
 
-    /// The budget as it was last told, to price requests with.
+    /// The latest budget. Use it to [price](Budget::price) requests.
     pub fn budget(&self) -> Budget {
         self.0.with(|schedule, _| schedule.budget().clone())
     }

@@ -93,8 +93,8 @@ impl PaceMiddleware {
         Self { margin: Some(margin), origins: Arc::default(), ..self }
     }
 
-    /// Bounds the time from a request's start to its last sending. A request that would wait longer
-    /// fails with a [`PaceError`]. If it is a 429 that tells the longer wait, that is returned.
+    /// Sets the longest that a request may wait in total, resends included. A request that would
+    /// wait longer fails with a [`PaceError`]. If the longer wait comes from a 429, you get that 429.
     #[must_use]
     pub fn with_max_wait(mut self, max_wait: Duration) -> Self {
         self.wait_options.max_wait = Some(max_wait);

@@ -1,7 +1,8 @@
-//! A tower layer that bounds how fast each account writes.
+//! A tower layer that limits how fast each account writes.
 //!
-//! Each account has a bucket of write ops and a bucket of request bytes. A write that either cannot
-//! pay is refused with 429 `RateLimitExceeded` and a true `Retry-After`.
+//! Each account has two token buckets. One counts ops, where an op is one record or one upload.
+//! The other counts request bytes. If either has too little for a write, the write gets a 429
+//! with the exact wait in `Retry-After`.
 //!
 //! ```
 //! use axum::{Router, extract::Request, middleware::map_request, routing::post};
@@ -24,17 +25,26 @@
 //! # Ok::<(), didbot_serve::write_meter::ConfigError>(())
 //! ```
 //!
-//! For a whole config file, or to charge calls that do not come over HTTP, use a [`WriteMeter`].
+//! The write methods of an AT Protocol PDS, such as the one above, are metered without any config.
+//!
+//! | to | use |
+//! |---|---|
+//! | meter your own routes, or add quotas, plans or a limit for the whole host | [`Config`] and [`WriteMeter::new`] |
+//! | get the account from an axum extractor, or refuse in your own format | [`WriteMeterLayer`] |
+//! | charge calls that do not come over HTTP | [`WriteMeter::charge`] |
+//! | correct a charge once the work is done | [`Spent`], [`Refund`] |
+//! | test without waiting | [`ManualClock`] |
 //!
 //! # Promises
 //!
-//! 1. **The bound.** In any hour an account is admitted at most its burst plus its hourly rate, net
-//!    of refunds, however its requests are spelled, timed or interleaved.
-//! 2. **A refusal does nothing.** The handler is not called, and nothing is spent of any
-//!    bucket or window.
-//! 3. **The wait is true.** The same call is admitted after the wait that was told, if the account
-//!    did nothing else meanwhile, and not a millisecond sooner. [`Refusal::wait`] names the
-//!    exceptions.
+//! 1. **The bound.** In any hour, an account can spend at most its burst plus its hourly rate, not
+//!    counting refunded calls. No spelling or timing of its requests gets it more. A call that you
+//!    [settle](Permit::settle) for more than its charge can pass the bound, and later calls then
+//!    wait until that debt is paid.
+//! 2. **A refusal does nothing.** The handler is not called, and no bucket or window is spent. Only
+//!    `[calls]`, which limits attempts, counts it.
+//! 3. **The wait is true.** If the account does nothing else, the same call is admitted after the
+//!    wait that was told, and not a millisecond sooner. [`Refusal::wait`] lists the exceptions.
 //!
 //! # Cargo features
 //!
