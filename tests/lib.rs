@@ -5,6 +5,12 @@
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+#[doc = include_str!("../crates/didbot-pace/README.md")]
+struct PaceReadme;
+
+#[doc = include_str!("../crates/didbot-serve/README.md")]
+struct ServeReadme;
+
 #[doc = include_str!("../docs/config.md")]
 struct Config;
 
