@@ -43,6 +43,11 @@ impl Config {
     pub fn sections(&self) -> &Sections {
         &self.0
     }
+
+    #[doc(hidden)]
+    pub fn sections_mut(&mut self) -> &mut Sections {
+        &mut self.0
+    }
 }
 
 impl From<WritesSection> for Config {

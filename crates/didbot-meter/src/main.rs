@@ -5,12 +5,18 @@ mod answer;
 mod check;
 mod counters;
 mod figures;
+mod handles;
+mod history;
 mod identity;
 mod init;
+mod journal;
+mod limits;
 mod log;
 mod output;
 mod pds_warnings;
 mod proxy;
+mod recorder;
+mod replay;
 mod serve;
 mod setup;
 mod upstream;
@@ -48,11 +54,25 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         pds_env: Option<PathBuf>,
     },
+    /// Say what a config would have done to the calls in the journal
+    ///
+    /// It only reads the journal, so it can run beside the proxy. It asks neither the PDS nor a store.
+    Replay {
+        /// The config to try
+        file: PathBuf,
+        /// The journal's folder, in place of proxy.state_dir
+        #[arg(long, value_name = "DIR")]
+        state_dir: Option<PathBuf>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Meter a PDS's writes, as a reverse proxy in front of it
     ///
     /// Tokens are verified with the PDS's own secret, which is read from PDS_JWT_SECRET unless the
     /// config names another source. RUST_LOG sets the log's level. SIGTERM and SIGINT stop it: writes
     /// that keep arriving are finished, and any other request has 3 seconds.
+    /// SIGHUP reads the config again.
     Serve {
         /// The config file [default: what `init` prints]
         #[arg(long, value_name = "FILE")]
@@ -81,8 +101,9 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         }
         Command::Init { pds_env: None } => print(init::STOCK_PDS)?,
         Command::Init { pds_env: Some(file) } => print(&init::recommended(&file)?)?,
+        Command::Replay { file, state_dir, json } => replay::run(&file, state_dir, json)?,
         Command::Serve { config, listen, upstream } => {
-            return serve::run(config.as_deref(), setup::Flags { listen, upstream }).await;
+            return serve::run(config, setup::Flags { listen, upstream }).await;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -7,19 +7,21 @@ use std::{
     time::Duration,
 };
 
+use didbot_budget::internal::{DAY, Figures, Micros};
 use didbot_config::{
     Config, ConfigError,
     internal::{Findings, ProxySection, Settings},
 };
 
-use crate::upstream::Address;
+use crate::{figures::duration, upstream::Address};
 
 const LISTEN: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 3001);
+const KEEP: Micros = 14 * DAY;
 const UPSTREAM: &str = "http://127.0.0.1:3000";
 const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// They win over the file.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Flags {
     pub(crate) listen: Option<SocketAddr>,
     pub(crate) upstream: Option<Address>,
@@ -81,6 +83,34 @@ impl Setup {
             secret,
             bypass_key_env,
         })
+    }
+
+    /// How long the journal keeps a call.
+    pub(crate) fn keep(&self) -> Micros {
+        let keep = self.config.sections().proxy.keep;
+        keep.map_or(KEEP, |it| it.0.as_micros().try_into().unwrap_or(Micros::MAX))
+    }
+
+    /// A restart restores only what the journal still has.
+    pub(crate) fn keep_warnings(&self) -> Findings {
+        let (file, settings) = (self.config.sections(), &self.settings);
+        let own = settings.plans.values().chain(settings.accounts.values().flatten());
+        let periods = own.chain([&settings.writes]).flat_map(|it| &*it.named).map(|it| match it {
+            Figures::Window { period, .. } => *period,
+            Figures::Bucket(_) => 0,
+        });
+        let mut warnings = Findings::default();
+        if let Some(longest) = periods.max().filter(|longest| *longest > self.keep())
+            && file.proxy.state_dir.is_some()
+            && file.store.is_none()
+        {
+            let (keep, longest) = (duration(self.keep()), duration(longest));
+            let message = format_args!(
+                "{keep}, but a window's period is {longest}, so a restart or a reload forgets part of it"
+            );
+            warnings.add("proxy.keep", message);
+        }
+        warnings
     }
 
     /// A limit below the PDS's refuses uploads that it would take; one above charges for uploads

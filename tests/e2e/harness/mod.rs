@@ -3,6 +3,7 @@
 pub mod app;
 mod build;
 mod cargo;
+pub mod journal;
 pub mod pds;
 mod process;
 pub mod program;

@@ -72,6 +72,24 @@ impl Program {
         self.url.rsplit(':').next().unwrap().parse().unwrap()
     }
 
+    /// Saves `config` in place of its file, sends SIGHUP, and says whether it was reloaded.
+    pub async fn reload(&self, config: &str) -> bool {
+        let outcomes = || [": reloaded", "not reloaded"].map(|it| self.log().matches(it).count());
+        let before = outcomes();
+        fs::write(self.dir.path().join("didbot.toml"), config).unwrap();
+        self.process.hang_up();
+        crate::proxy::until("the reload is logged", async || outcomes() != before).await;
+        outcomes()[0] > before[0]
+    }
+
+    /// Sends SIGTERM, and waits for a clean exit.
+    pub async fn stop(mut self) {
+        self.process.terminate();
+        crate::proxy::until("it exits", async || self.process.0.try_wait().unwrap().is_some())
+            .await;
+        assert!(self.process.0.wait().unwrap().success(), "{}", self.log());
+    }
+
     /// All that it has written to stderr.
     pub fn log(&self) -> String {
         fs::read_to_string(self.dir.path().join("log")).unwrap()

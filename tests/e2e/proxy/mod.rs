@@ -1,16 +1,21 @@
 //! `didbot-meter`, run as a program: in front of a stand-in, and in front of the real PDS.
 
 mod admin;
+mod browser;
 mod bypass;
 pub mod check;
 mod clients;
 mod fronts;
 mod init;
 mod issuers;
+mod journal;
 mod lifecycle;
 mod log_size;
 mod relay;
+mod reload;
+mod replay;
 mod spellings;
+mod status;
 mod stays_up;
 #[cfg(target_os = "linux")]
 mod strain;

@@ -1,40 +1,61 @@
 //! The admin listener: `/health`, `/metrics` and the status page.
 
-mod chart;
-mod history;
+mod health;
 mod page;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum_core::body::Body;
+use didbot_config::internal::Settings;
 use http::{
     HeaderValue, Method, Request, Response, StatusCode,
     header::{ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY},
 };
 use hyper::body::Incoming;
 use metrics_exporter_prometheus::PrometheusHandle;
-use tokio::runtime::RuntimeMetrics;
+use percent_encoding::percent_decode_str;
+use tokio::{runtime::RuntimeMetrics, sync::watch, time::sleep};
 
-pub(crate) use self::history::History;
-use crate::{answer, proxy::Shared};
+use self::health::Health;
+use crate::{
+    answer, handles::Handles, history::History, journal::Journal, proxy::Shared, upstream::Upstream,
+};
+
+/// The PDS takes 10 requests a second from one address, and this leaves it half of them.
+const HANDLES_PER_SECOND: usize = 5;
+
+/// What the proxy runs on now. A reload replaces it.
+#[derive(Clone)]
+pub(crate) struct Current {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) upstream: Arc<Upstream>,
+    /// Whether the last reload failed, so that the file is not what the proxy runs on.
+    pub(crate) is_stale: bool,
+}
 
 pub(crate) struct Admin {
-    shared: Arc<Shared>,
-    metrics: PrometheusHandle,
-    workers: Vec<RuntimeMetrics>,
+    pub(crate) current: watch::Receiver<Current>,
+    pub(crate) journal: Arc<Journal>,
+    pub(crate) history: Arc<History>,
+    pub(crate) handles: Handles,
+}
+
+/// What `/metrics` is made from.
+pub(crate) struct Metrics {
+    pub(crate) exporter: PrometheusHandle,
+    pub(crate) workers: Vec<RuntimeMetrics>,
 }
 
 impl Admin {
-    pub(crate) fn new(
-        shared: Arc<Shared>,
-        metrics: PrometheusHandle,
-        workers: Vec<RuntimeMetrics>,
-    ) -> Self {
-        Self { shared, metrics, workers }
-    }
-
-    pub(crate) fn handle(&self, request: &Request<Incoming>) -> Response<Body> {
-        let Shared { meter, history, .. } = &*self.shared;
+    pub(crate) async fn handle(
+        self: &Arc<Self>,
+        request: Request<Incoming>,
+        metrics: &Metrics,
+    ) -> Response<Body> {
+        const HTML: &str = "text/html; charset=utf-8";
+        let current = self.current.borrow().clone();
+        let health = Health::check(&current, &self.journal);
         let ok = |content_type, text| answer::with_type(StatusCode::OK, content_type, text);
 
         let mut response = match request.uri().path() {
@@ -44,21 +65,20 @@ impl Admin {
                 response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
                 response
             }
-            "/" => ok("text/html; charset=utf-8", page::render(meter, &history.last_hour())),
-            "/health" => {
-                let mode = if meter.is_enforced() { "enforce" } else { "shadow" };
-                let mut health = serde_json::json!({ "status": "ok", "mode": mode });
-                // Still 200: reads pass, and every replica that could take over has the same store.
-                if let Some(is_up) = meter.is_store_up() {
-                    health["status"] = if is_up { "ok" } else { "degraded" }.into();
-                    health["store"] = if is_up { "up" } else { "down" }.into();
-                }
-                ok("application/json", health.to_string())
+            "/" => ok(HTML, page::overview(self, &current, &health.await).await),
+            "/account" => {
+                let name = searched_name(request.uri().query().unwrap_or_default());
+                ok(HTML, page::account(self, &current, &name).await)
             }
+            // It is 200 even when degraded. A replica that took over would have the same PDS and
+            // the same store, and a restart would only add an outage.
+            "/health" => ok("application/json", health.await.to_json().to_string()),
             "/metrics" => {
-                let tasks: usize = self.workers.iter().map(RuntimeMetrics::num_alive_tasks).sum();
+                health.await.set_gauges();
+                let tasks: usize =
+                    metrics.workers.iter().map(RuntimeMetrics::num_alive_tasks).sum();
                 metrics::gauge!("didbot_proxy_tasks").set(tasks as f64);
-                ok("text/plain; version=0.0.4; charset=utf-8", self.metrics.render())
+                ok("text/plain; version=0.0.4; charset=utf-8", metrics.exporter.render())
             }
             _ => answer::error(StatusCode::NOT_FOUND, "NotFound", "Try /, /health or /metrics"),
         };
@@ -72,4 +92,26 @@ impl Admin {
         );
         response
     }
+
+    /// Keeps learning the handles of the accounts that write, so that the journal has them.
+    pub(crate) async fn collect_handles(self: Arc<Self>) {
+        loop {
+            sleep(Duration::from_secs(1)).await;
+            let ([_, day], now) = (self.history.periods(), self.journal.timeline.now());
+            let recent = day.slots(now).rev().take(2).flatten().flat_map(|slot| slot.accounts());
+            let due =
+                Vec::from_iter(recent.filter(|it| self.handles.claim(it)).take(HANDLES_PER_SECOND));
+            let upstream = Arc::clone(&self.current.borrow().upstream);
+            for account in due {
+                self.handles.refresh(account, &upstream).await;
+            }
+        }
+    }
+}
+
+/// The field `q` of a form, without the `@` that people write before a handle.
+fn searched_name(query: &str) -> String {
+    let field = query.split('&').find_map(|field| field.strip_prefix("q=")).unwrap_or_default();
+    let field = field.replace('+', " ");
+    percent_decode_str(&field).decode_utf8_lossy().trim().trim_start_matches('@').into()
 }

@@ -1,5 +1,7 @@
 //! The report for programs. `settings` has the file's keys, with every default filled in.
 
+use std::time::Duration;
+
 use didbot_budget::internal::{Counts, DAY, Figures, Rules, Unit};
 use didbot_config::{
     ConfigError,
@@ -114,7 +116,7 @@ fn effective(setup: &Setup) -> Value {
             "jwt_secret_file": secret_file,
             "bypass_key_env": file.proxy.bypass_key_env,
             "state_dir": file.proxy.state_dir,
-            "keep": file.proxy.keep,
+            "keep": format_duration(Duration::from_micros(setup.keep())).to_string(),
         },
     })
 }

@@ -40,6 +40,7 @@ fn check(file: Option<&Path>, section: Option<&str>) -> Result<Setup, ConfigErro
         warnings.0.extend(setup.blob_limit_warnings().0);
     }
     limits::warn(&setup.settings, &mut warnings);
+    warnings.0.extend(setup.keep_warnings().0);
     setup.settings.warnings.0.extend(warnings.0);
     Ok(setup)
 }

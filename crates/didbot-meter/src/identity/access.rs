@@ -7,10 +7,13 @@ use didbot_serve::write_meter::Account;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use super::{Rejection, Scheme, did_account, jwt::Jwt};
+use super::{Rejection, Scheme, did_account, jwt::Jwt, signatures::Signatures};
 
 /// The PDS's `PDS_JWT_SECRET`. It has no `Debug`, so it cannot be logged.
-pub(crate) struct Secret(Hmac<Sha256>);
+pub(crate) struct Secret {
+    key: Hmac<Sha256>,
+    pub(super) signatures: Signatures,
+}
 
 impl Secret {
     pub(crate) fn from_env(name: &str) -> anyhow::Result<Self> {
@@ -31,12 +34,16 @@ impl Secret {
 
     pub(super) fn new(secret: &[u8]) -> anyhow::Result<Self> {
         ensure!(!secret.is_empty(), "there is no secret to verify tokens with");
-        Ok(Self(Hmac::new_from_slice(secret)?))
+        Ok(Self { key: Hmac::new_from_slice(secret)?, signatures: Signatures::default() })
     }
 
     fn has_signed(&self, jwt: &Jwt<'_>) -> bool {
-        jwt.header.alg == "HS256"
-            && self.0.clone().chain_update(jwt.signed).verify_slice(jwt.signature).is_ok()
+        if jwt.header.alg != "HS256" {
+            return false;
+        }
+        let is_good = self.key.clone().chain_update(jwt.signed).verify_slice(jwt.signature).is_ok();
+        self.signatures.note(is_good);
+        is_good
     }
 }
 

@@ -11,6 +11,7 @@ mod keys;
 mod public_key;
 mod rejection;
 mod service;
+mod signatures;
 #[cfg(test)]
 mod tests;
 
@@ -23,7 +24,7 @@ use axum_core::extract::FromRequestParts;
 use didbot_serve::write_meter::Account;
 use http::{header::AUTHORIZATION, request::Parts};
 
-pub(crate) use self::{access::Secret, rejection::Rejection};
+pub(crate) use self::{access::Secret, rejection::Rejection, signatures::Verdict};
 use self::{jwt::Jwt, keys::Keys};
 use crate::upstream::Upstream;
 
@@ -41,6 +42,11 @@ pub(crate) struct Identity {
 impl Identity {
     pub(crate) fn new(secret: Secret) -> Self {
         Self { secret, keys: Keys::default() }
+    }
+
+    /// What the tokens so far say about the secret.
+    pub(crate) fn secret_verdict(&self) -> Verdict {
+        self.secret.signatures.verdict()
     }
 
     /// The account behind a request to `route`.

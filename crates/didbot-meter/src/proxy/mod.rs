@@ -11,7 +11,7 @@ mod keyed_semaphore;
 mod refund;
 mod shared;
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, pin::pin, sync::Arc};
 
 use axum_core::{body::Body, response::IntoResponse};
 use http::{
@@ -119,7 +119,8 @@ impl Proxy {
             refund::mark_if_due(&mut response).await;
             Ok::<_, Infallible>(response)
         });
-        let Ok(response) = self.shared.meter.layer().layer(pds).oneshot(request).await;
+        let write = pin!(self.shared.meter.layer().layer(pds).oneshot(request));
+        let Ok(response) = self.shared.recorded.run(write).await;
         response
     }
 
@@ -133,7 +134,7 @@ impl Proxy {
         static LOG: Throttle = Throttle::new();
 
         counters::unidentified_writes().increment(1);
-        self.shared.history.record_unidentified();
+        self.shared.recorded.record_unidentified();
         if LOG.is_due() {
             tracing::info!(route, reason = %rejection, "a write has no verified account");
         }

@@ -9,8 +9,8 @@ use tokio::time::sleep;
 
 use super::{bypass::BypassKey, decode::Decoders};
 use crate::{
-    admin::History,
-    identity::{Identity, Secret, SignedIn},
+    identity::{Identity, Secret, SignedIn, Verdict},
+    recorder::RecordedMeter,
     setup::{SecretSource, Setup},
     upstream::{Address, Upstream, read_json},
 };
@@ -21,7 +21,7 @@ const DECODED_SLACK_BYTES: u64 = 64 << 20;
 /// What the worker threads share.
 pub(crate) struct Shared {
     pub(crate) meter: WriteMeter,
-    pub(crate) history: Arc<History>,
+    pub(super) recorded: RecordedMeter,
     /// For requests that are not writes. It checks the token of a budget request, and of no other.
     pub(super) read_layer: WriteMeterLayer,
     pub(super) identity: Arc<Identity>,
@@ -33,11 +33,8 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub(crate) fn new(
-        setup: &Setup,
-        meter: WriteMeter,
-        history: Arc<History>,
-    ) -> anyhow::Result<Self> {
+    pub(crate) fn new(setup: &Setup, recorded: RecordedMeter) -> anyhow::Result<Self> {
+        let meter = WriteMeter::clone(&recorded.meter);
         let identity = Arc::new(Identity::new(match &setup.secret {
             SecretSource::Env(name) => Secret::from_env(name)?,
             SecretSource::File(path) => Secret::from_file(path)?,
@@ -46,7 +43,7 @@ impl Shared {
         Ok(Self {
             read_layer: meter.layer().authenticate::<SignedIn, _>(Arc::clone(&identity)),
             meter,
-            history,
+            recorded,
             identity,
             decoders: Decoders::new(largest.saturating_add(DECODED_SLACK_BYTES)),
             bypass_key: setup.bypass_key_env.as_deref().map(BypassKey::from_env).transpose()?,
@@ -62,7 +59,11 @@ impl Shared {
         self.bypass_key.as_ref().filter(|_| self.meter.is_enforced())
     }
 
-    pub(super) fn connect(&self) -> Upstream {
+    pub(crate) fn secret_verdict(&self) -> Verdict {
+        self.identity.secret_verdict()
+    }
+
+    pub(crate) fn connect(&self) -> Upstream {
         Upstream::new(self.upstream.clone(), self.upstream_timeout)
     }
 

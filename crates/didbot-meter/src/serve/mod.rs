@@ -1,11 +1,11 @@
 //! `didbot-meter serve`: starts the workers and the listeners, and stops them on a signal.
 
 mod connection;
+mod reload;
 mod worker;
 
-use std::{future, num::NonZeroUsize, path::Path, process::ExitCode, sync::Arc, time::Duration};
+use std::{num::NonZeroUsize, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
-use didbot_serve::write_meter::{Config, Decision, WriteMeter};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::{
     net::TcpListener,
@@ -14,23 +14,28 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use self::worker::Worker;
+use self::{
+    reload::{Reloader, Source, assemble},
+    worker::Worker,
+};
 use crate::{
-    admin::{Admin, History},
+    admin::{Admin, Metrics},
     counters,
-    init::STOCK_PDS,
+    handles::Handles,
+    history::History,
+    journal::Journal,
     log::Log,
     output::print,
-    proxy::Shared,
-    setup::{Flags, Setup},
+    recorder::Recorder,
+    setup::Flags,
 };
 
 /// Lets the workers read the requests that came just before the signal.
 const SETTLE: Duration = Duration::from_millis(100);
 
-pub(crate) async fn run(file: Option<&Path>, flags: Flags) -> anyhow::Result<ExitCode> {
+pub(crate) async fn run(file: Option<PathBuf>, flags: Flags) -> anyhow::Result<ExitCode> {
     let log = Log::start()?;
-    let result = serve(file, flags, &log).await;
+    let result = serve(Source { file, flags }, &log).await;
     // The error would be printed to stderr, where it could block the exit.
     if !log.flush().await && result.is_err() {
         return Ok(ExitCode::FAILURE);
@@ -38,53 +43,81 @@ pub(crate) async fn run(file: Option<&Path>, flags: Flags) -> anyhow::Result<Exi
     result.map(|()| ExitCode::SUCCESS)
 }
 
-async fn serve(file: Option<&Path>, flags: Flags, log: &Log) -> anyhow::Result<()> {
+async fn serve(source: Source, log: &Log) -> anyhow::Result<()> {
     // Until it has a handler, SIGHUP ends the process.
-    let mut hangup = signal(SignalKind::hangup())?;
-    let setup = Setup::new(file.map_or_else(|| STOCK_PDS.parse(), Config::load)?, flags)?;
-    let warnings = crate::pds_warnings::warnings(&setup.settings, true).0;
-    for warning in warnings.into_iter().chain(setup.blob_limit_warnings().0) {
-        tracing::warn!("{warning}");
-    }
+    let hangup = signal(SignalKind::hangup())?;
+    let setup = source.read()?;
+    let section = setup.config.sections().proxy.clone();
     // Each request in flight holds two, and the usual soft limit is 1,024.
     if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
         tracing::warn!(%error, "cannot raise the limit on open files");
     }
+    // Callers wait in the backlog while the journal is read.
+    let listener = connection::listen(setup.listen)?;
+    let admin_listener = setup.admin_listen.map(connection::listen).transpose()?;
 
     // The meter registers its metrics as it is built.
-    let metrics =
+    let exporter =
         setup.admin_listen.map(|_| PrometheusBuilder::new().install_recorder()).transpose()?;
     counters::start_at_zero();
-    let shared = Arc::new(shared(&setup)?);
+    let journal = Arc::new(Journal::open(section.state_dir.clone(), setup.keep()));
+    let history = (exporter.is_some() || journal.has_file()).then(|| Arc::new(History::new()));
+    let recorder = Recorder::new(Arc::clone(&journal), history.clone());
+    let current = watch::Sender::new(assemble(&setup, recorder.start(&setup.config)?)?);
+    let admin = history.map(|history| {
+        let (journal, handles) = (Arc::clone(&journal), Handles::new(Arc::clone(&journal)));
+        Arc::new(Admin { current: current.subscribe(), journal, history, handles })
+    });
+    journal.start_writing()?;
+
+    let shared = Arc::clone(&current.borrow().shared);
     let workers = (0..std::thread::available_parallelism().map_or(1, NonZeroUsize::get))
         .map(|_| Worker::start(Arc::clone(&shared)))
-        .collect::<Result<Vec<_>, _>>()?;
+        .collect::<Result<Arc<[_]>, _>>()?;
+    let signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
 
-    let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
-    let listener = connection::listen(setup.listen)?;
     let mut ready = format!("listening on http://{}\n", listener.local_addr()?);
-    if let Some((address, metrics)) = setup.admin_listen.zip(metrics) {
-        let listener = connection::listen(address)?;
+    if let Some(((listener, exporter), admin)) = admin_listener.zip(exporter).zip(admin.clone()) {
         ready += &format!("admin on http://{}\n", listener.local_addr()?);
-        let workers = workers.iter().map(Worker::metrics).collect();
-        let admin = Admin::new(Arc::clone(&shared), metrics, workers);
-        tokio::spawn(serve_admin(listener, Arc::new(admin)));
+        let metrics = Metrics { exporter, workers: workers.iter().map(Worker::metrics).collect() };
+        tokio::spawn(serve_admin(listener, admin, Arc::new(metrics)));
+    }
+    if let Some(admin) = admin.filter(|_| journal.has_file()) {
+        tokio::spawn(admin.collect_handles());
     }
     tracing::info!(upstream = %setup.upstream, enforced = shared.meter.is_enforced(), "metering");
     log.flush().await;
     print(&ready)?;
     tokio::spawn(shared.warn_if_pds_takes_larger_blobs());
+    // A meter that is still held after a reload would go on being sent every charge.
+    drop(shared);
+    let reloader = Reloader {
+        source,
+        started_with: section,
+        recorder,
+        workers: Arc::clone(&workers),
+        current,
+    };
+    tokio::spawn(Arc::new(reloader).run(hangup));
 
+    let longest_write = setup.settings.body_timeout.saturating_add(setup.upstream_timeout);
+    let result = accept_until_stopped(listener, &workers, signals, longest_write).await;
+    journal.close();
+    result
+}
+
+async fn accept_until_stopped(
+    listener: TcpListener,
+    workers: &[Worker],
+    mut signals: Signals,
+    longest_write: Duration,
+) -> anyhow::Result<()> {
     let stop = watch::Sender::new(());
     for worker in workers.iter().cycle() {
         let (stream, peer) = tokio::select! {
             biased;
             accepted = connection::accept(&listener) => accepted,
             () = signals.next() => break,
-            _ = hangup.recv() => {
-                tracing::info!("SIGHUP changes nothing; restart to read the config again");
-                continue;
-            }
         };
         if let Err(error) = worker.serve(stream, peer, stop.subscribe()) {
             tracing::warn!(%error, "cannot serve a connection");
@@ -95,31 +128,22 @@ async fn serve(file: Option<&Path>, flags: Flags, log: &Log) -> anyhow::Result<(
     tracing::info!("finishing the requests in flight; a second signal stops at once");
     sleep(SETTLE).await;
     stop.send_replace(());
-    let longest_write = setup.settings.body_timeout.saturating_add(setup.upstream_timeout);
     tokio::select! {
         _ = timeout(longest_write, stop.closed()) => Ok(()),
         () = signals.next() => anyhow::bail!("stopped with requests in flight"),
     }
 }
 
-fn shared(setup: &Setup) -> anyhow::Result<Shared> {
-    let history = Arc::new(History::new());
-    let mut meter = WriteMeter::builder(&setup.config);
-    if setup.admin_listen.is_some() {
-        let history = Arc::clone(&history);
-        meter = meter.on_decision(move |decision: &Decision<'_>| history.record_decision(decision));
-    }
-    Shared::new(setup, meter.build()?, history)
-}
-
 /// Answers until the process ends, so that the last requests can still be watched.
-async fn serve_admin(listener: TcpListener, admin: Arc<Admin>) {
+async fn serve_admin(listener: TcpListener, admin: Arc<Admin>, metrics: Arc<Metrics>) {
     let never = watch::Sender::new(());
     loop {
         let (stream, _) = connection::accept(&listener).await;
-        let admin = Arc::clone(&admin);
-        let handle = move |request| future::ready(admin.handle(&request));
-        tokio::spawn(connection::serve(stream, handle, || false, never.subscribe()));
+        let (admin, metrics, never) = (Arc::clone(&admin), Arc::clone(&metrics), never.subscribe());
+        tokio::spawn(async move {
+            let handle = |request| admin.handle(request, &metrics);
+            connection::serve(stream, handle, || false, never).await;
+        });
     }
 }
 

@@ -31,6 +31,11 @@ impl Worker {
         Ok(worker)
     }
 
+    /// Later requests use `shared`, on connections that are open too.
+    pub(super) fn switch_to(&self, shared: Arc<Shared>) {
+        self.proxy.send_replace(Arc::new(Proxy::new(shared)));
+    }
+
     pub(super) fn metrics(&self) -> RuntimeMetrics {
         self.runtime.metrics()
     }

@@ -1,0 +1,120 @@
+//! An account's limits as one list, and the lines of config that set them.
+
+use didbot_budget::internal::{DAY, Figures, Limit, Rate, Unit, limit};
+use didbot_config::internal::Settings;
+use serde::Serialize;
+
+use crate::figures::{grouped, size};
+
+/// The ops bucket, the bytes bucket, and then each of `rules.limits()`, with the figures that
+/// `account` has. A limit that does not bind it is `None`.
+pub(crate) fn of(settings: &Settings, account: Option<&str>) -> Vec<Option<Limit>> {
+    let own = settings.allowance(account, None);
+    let built_in = [
+        own.as_ref().map(|it| bucket(limit::OPS, Unit::Ops, it.ops)),
+        own.as_ref().map(|it| bucket(limit::BYTES, Unit::Bytes, it.bytes)),
+    ];
+    let named = settings.rules.limits().iter().enumerate().map(|(index, limit)| match &own {
+        Some(own) => Some(Limit { figures: own.named[index], ..limit.clone() }),
+        None => limit.is_shared.then(|| limit.clone()),
+    });
+    built_in.into_iter().chain(named).collect()
+}
+
+/// The bucket of `[calls]`, if it has one.
+pub(crate) fn calls(settings: &Settings) -> Option<Limit> {
+    let scope = settings.rules.spec().calls.scope.as_deref().map(Into::into);
+    Some(Limit { scope, ..bucket(limit::CALLS, Unit::Calls, settings.rules.calls_rate()?) })
+}
+
+fn bucket(name: &str, unit: Unit, rate: Rate) -> Limit {
+    let (figures, collections) = (Figures::Bucket(rate), Vec::new());
+    Limit { name: name.into(), unit, scope: None, is_shared: false, figures, collections }
+}
+
+/// An amount of a limit's unit, for people.
+pub(crate) fn amount(unit: Unit, amount: u64) -> String {
+    if unit == Unit::Bytes { size(amount) } else { grouped(amount) }
+}
+
+/// One key of a config file.
+#[derive(Debug, PartialEq, Serialize)]
+pub(crate) struct Setting {
+    pub(crate) section: String,
+    pub(crate) key: String,
+    pub(crate) value: u64,
+}
+
+impl Setting {
+    /// Sets a bucket's burst or a window's limit, for `account` or else for all.
+    pub(crate) fn capacity(limit: &Limit, account: Option<&str>, value: u64) -> Self {
+        let key = if let Figures::Bucket(_) = limit.figures { "burst" } else { "limit" };
+        Self::new(limit, account, key, value)
+    }
+
+    /// Sets the refill of a bucket that has this `rate`.
+    pub(crate) fn refill(limit: &Limit, account: Option<&str>, rate: Rate) -> Self {
+        let key = match rate.period {
+            _ if &*limit.name == limit::CALLS => "per_second",
+            DAY => "per_day",
+            _ => "per_hour",
+        };
+        Self::new(limit, account, key, rate.refill)
+    }
+
+    fn new(limit: &Limit, account: Option<&str>, key: &str, value: u64) -> Self {
+        let own = account.filter(|_| !limit.is_shared).map(|it| format!("accounts.{}", quoted(it)));
+        let table = if let Figures::Bucket(_) = limit.figures { "buckets" } else { "windows" };
+        let named = format!("{table}.{}", quoted(&limit.name));
+        let (section, key) = match (&*limit.name, own) {
+            (name @ (limit::OPS | limit::BYTES), own) => {
+                (own.unwrap_or("writes".into()), format!("{name}_{key}"))
+            }
+            (limit::CALLS, _) => ("calls".into(), key.into()),
+            (_, Some(own)) => (own, format!("{named}.{key}")),
+            (_, None) => (named, key.into()),
+        };
+        Self { section, key, value }
+    }
+}
+
+/// A TOML key. JSON's escapes are all TOML's too.
+fn quoted(key: &str) -> String {
+    let is_bare = key.bytes().all(|it| it.is_ascii_alphanumeric() || b"_-".contains(&it));
+    if is_bare {
+        key.into()
+    } else {
+        serde_json::Value::from(key).to_string().replace('\x7f', "\\u007f")
+    }
+}
+
+/// Lines of config, each with a comment if it has one. Those of one section must be adjacent.
+pub(crate) fn toml<'a>(
+    settings: impl IntoIterator<Item = (&'a Setting, Option<String>)>,
+) -> String {
+    let (mut text, mut open) = (String::new(), None);
+    for (Setting { section, key, value }, comment) in settings {
+        if open.replace(section) != Some(section) {
+            text += &format!("\n[{section}]\n");
+        }
+        let comment = comment.map(|it| format!(" # {it}")).unwrap_or_default();
+        text += &format!("{key} = {}{comment}\n", grouped(*value).replace(',', "_"));
+    }
+    text.trim_start().into()
+}
+
+#[test]
+fn the_lines_for_an_account_set_each_of_its_limits() {
+    const ACCOUNT: &str = "did:x:\"]\n\u{7f}é";
+    let base = "buckets.follows = { per_day = 400, burst = 50 }
+                windows.daily = { unit = 'ops', limit = 900, period = '1d' }\n";
+    let limits = |config: &str| {
+        let settings = Settings::new(&config.parse().unwrap()).unwrap();
+        Vec::from_iter(of(&settings, Some(ACCOUNT)).into_iter().flatten())
+    };
+    let doubled = |it: &Limit| Setting::capacity(it, Some(ACCOUNT), 2 * it.figures.capacity());
+    let settings = Vec::from_iter(limits(base).iter().map(doubled));
+    let raised = limits(&(base.to_owned() + &toml(settings.iter().map(|it| (it, None)))));
+    let capacities = Vec::from_iter(raised.iter().map(|it| it.figures.capacity()));
+    assert_eq!(capacities, [2_000, 16 << 20, 100, 1_800]);
+}

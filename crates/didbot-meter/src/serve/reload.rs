@@ -1,0 +1,88 @@
+//! SIGHUP: reads the config again, and swaps in a new proxy while the sockets stay open.
+
+use std::{path::PathBuf, sync::Arc};
+
+use didbot_config::internal::ProxySection;
+use didbot_serve::write_meter::{Config, ConfigError};
+use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking};
+
+use super::worker::Worker;
+use crate::{
+    admin::Current,
+    init::STOCK_PDS,
+    pds_warnings,
+    proxy::Shared,
+    recorder::{RecordedMeter, Recorder},
+    setup::{Flags, Setup},
+};
+
+/// Where the config comes from.
+pub(super) struct Source {
+    pub(super) file: Option<PathBuf>,
+    pub(super) flags: Flags,
+}
+
+impl Source {
+    pub(super) fn read(&self) -> Result<Setup, ConfigError> {
+        let config = self.file.as_ref().map_or_else(|| STOCK_PDS.parse(), Config::load)?;
+        let setup = Setup::new(config, self.flags.clone())?;
+        let of_pds = pds_warnings::warnings(&setup.settings, true);
+        let warnings = [of_pds, setup.blob_limit_warnings(), setup.keep_warnings()];
+        for warning in warnings.into_iter().flat_map(|it| it.0) {
+            tracing::warn!("{warning}");
+        }
+        Ok(setup)
+    }
+}
+
+pub(super) fn assemble(setup: &Setup, meter: RecordedMeter) -> anyhow::Result<Current> {
+    let shared = Arc::new(Shared::new(setup, meter)?);
+    let (settings, upstream) = (Arc::new(setup.settings.clone()), Arc::new(shared.connect()));
+    Ok(Current { shared, settings, upstream, is_stale: false })
+}
+
+pub(super) struct Reloader {
+    pub(super) source: Source,
+    /// `[proxy]` as it was at the start.
+    pub(super) started_with: ProxySection,
+    pub(super) recorder: Arc<Recorder>,
+    pub(super) workers: Arc<[Worker]>,
+    pub(super) current: watch::Sender<Current>,
+}
+
+impl Reloader {
+    /// One reload runs at a time. Signals that come during it cause one more.
+    pub(super) async fn run(self: Arc<Self>, mut hangup: Signal) {
+        while hangup.recv().await.is_some() {
+            let reloader = Arc::clone(&self);
+            let reloaded = spawn_blocking(move || reloader.reload()).await;
+            if let Err(error) = reloaded.unwrap_or_else(|panic| Err(panic.into())) {
+                self.current.send_modify(|current| current.is_stale = true);
+                tracing::error!("the config was not reloaded, and nothing has changed: {error:#}");
+            }
+        }
+    }
+
+    fn reload(&self) -> anyhow::Result<()> {
+        let setup = self.source.read()?;
+        let current = assemble(&setup, self.recorder.reload(&setup.config)?)?;
+        for worker in self.workers.iter() {
+            worker.switch_to(Arc::clone(&current.shared));
+        }
+        let enforced = current.shared.meter.is_enforced();
+        self.current.send_replace(current);
+
+        let (old, new) = (&self.started_with, &setup.config.sections().proxy);
+        let changes = [
+            ("listen", old.listen != new.listen && self.source.flags.listen.is_none()),
+            ("admin_listen", old.admin_listen != new.admin_listen),
+            ("state_dir", old.state_dir != new.state_dir),
+            ("keep", old.keep != new.keep),
+        ];
+        for (key, _) in changes.into_iter().filter(|(_, has_changed)| *has_changed) {
+            tracing::warn!("proxy.{key} has changed, which takes effect only at a restart");
+        }
+        tracing::info!(upstream = %setup.upstream, enforced, "reloaded");
+        Ok(())
+    }
+}
