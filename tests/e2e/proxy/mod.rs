@@ -1,6 +1,7 @@
 //! `didbot-meter`, run as a program: in front of a stand-in, and in front of the real PDS.
 
 mod admin;
+mod alerts;
 mod browser;
 mod bypass;
 pub mod check;
