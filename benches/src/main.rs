@@ -7,6 +7,7 @@
 mod batch;
 mod decision;
 mod harness;
+mod journal;
 mod layer;
 mod limiters;
 mod pace;
@@ -25,6 +26,7 @@ const TOPICS: &[(&str, fn())] = &[
     ("rules", rules::run),
     ("pace", pace::run),
     ("proxy", proxy::run),
+    ("journal", journal::run),
     ("store", store::run),
 ];
 

@@ -10,12 +10,13 @@ use std::net::SocketAddr;
 use axum::body::Body;
 use futures_util::future::join_all;
 use http_body_util::BodyExt;
-use tokio::{net::TcpListener, runtime};
-
-use self::{
-    caller::{Caller, request},
-    server::Server,
+use tokio::{
+    net::TcpListener,
+    runtime::{self, Runtime},
 };
+
+use self::caller::{Caller, request};
+pub use self::server::Server;
 use crate::harness::{Target, compare, figure, medians, release_program, report};
 
 const ROUNDS: usize = 9;
@@ -31,7 +32,7 @@ pub fn run() {
     let runtime = runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
     let dir = tempfile::TempDir::new().expect("a temporary folder");
     let pds = runtime.block_on(stand_in());
-    let ours = Server::ours(&program, dir.path(), pds);
+    let ours = Server::ours(&program, dir.path(), pds, "");
     let nginx = runtime.block_on(Server::nginx(dir.path(), pds));
 
     let before = ours.peak_memory();
@@ -39,23 +40,27 @@ pub fn run() {
     let added = figure((ours.peak_memory() - before) as f64 / f64::from(1 << 20));
     report("the proxy's memory for a 50 MiB upload", format!("{added} MiB"), "");
 
-    let requests = Vec::from_iter((0..CONNECTIONS).map(|n| request("createRecord", n, "", RECORD)));
-    let micros_a_write = |server: &Server| {
-        let before = server.cpu_nanos();
-        let callers = requests.iter().map(|it| send(server.address, it, WRITES_PER_CONNECTION));
-        runtime.block_on(join_all(callers));
-        (server.cpu_nanos() - before) as f64 / 1e3 / (CONNECTIONS * WRITES_PER_CONNECTION) as f64
-    };
-    let [micros, peer] =
-        medians(ROUNDS, [&mut || micros_a_write(&ours), &mut || micros_a_write(&nginx)]);
+    let [micros, peer] = medians(
+        ROUNDS,
+        [&mut || micros_a_write(&runtime, &ours), &mut || micros_a_write(&runtime, &nginx)],
+    );
     let work = "the proxy's CPU for a write, token check included";
     compare(work, "µs", micros, ("nginx `limit_req`", peer), Target::AtMost(1.0));
 
     runtime.block_on(neighbour::run(ours.address));
 }
 
+/// Runs one round of writes, and gives the server's CPU for each.
+pub fn micros_a_write(runtime: &Runtime, server: &Server) -> f64 {
+    let requests = Vec::from_iter((0..CONNECTIONS).map(|n| request("createRecord", n, "", RECORD)));
+    let before = server.cpu_nanos();
+    let callers = requests.iter().map(|it| send(server.address, it, WRITES_PER_CONNECTION));
+    runtime.block_on(join_all(callers));
+    (server.cpu_nanos() - before) as f64 / 1e3 / (CONNECTIONS * WRITES_PER_CONNECTION) as f64
+}
+
 /// A PDS that reads each write and stores nothing.
-async fn stand_in() -> SocketAddr {
+pub async fn stand_in() -> SocketAddr {
     let app = axum::Router::new().fallback(async |mut body: Body| {
         while body.frame().await.is_some() {}
         ([("content-type", "application/json"), ("access-control-allow-origin", "*")], ANSWER)

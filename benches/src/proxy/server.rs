@@ -25,11 +25,14 @@ accounts."did:plc:000000000000000000000999" = { ops_burst = 1_000, ops_per_hour 
 pub struct Server {
     process: Child,
     pub address: SocketAddr,
+    pub admin: Option<SocketAddr>,
 }
 
 impl Server {
-    pub fn ours(program: &Path, dir: &Path, pds: SocketAddr) -> Self {
-        fs::write(dir.join("didbot.toml"), CONFIG).expect("the folder is writable");
+    /// `more` is added to its config.
+    pub fn ours(program: &Path, dir: &Path, pds: SocketAddr, more: &str) -> Self {
+        fs::write(dir.join("didbot.toml"), [CONFIG, more].concat())
+            .expect("the folder is writable");
         let mut process = Command::new(program)
             .args(["serve", "--config", "didbot.toml", "--listen", "127.0.0.1:0"])
             .arg(format!("--upstream=http://{pds}"))
@@ -38,10 +41,11 @@ impl Server {
             .stdout(Stdio::piped())
             .spawn()
             .expect("didbot-meter is built");
-        let ready = process.stdout.take().and_then(|out| BufReader::new(out).lines().next()?.ok());
-        let address =
-            ready.and_then(|line| line.strip_prefix("listening on http://")?.parse().ok());
-        Self { process, address: address.expect("didbot-meter starts") }
+        let mut lines = BufReader::new(process.stdout.take().expect("it is piped")).lines();
+        let mut address = || lines.next()?.ok()?.split_once("http://")?.1.parse().ok();
+        let listening = address().expect("didbot-meter starts");
+        let admin = more.contains("admin_listen").then(address).flatten();
+        Self { process, address: listening, admin }
     }
 
     pub async fn nginx(dir: &Path, pds: SocketAddr) -> Self {
@@ -53,7 +57,7 @@ impl Server {
         fs::write(dir.join("nginx.conf"), config).expect("the folder is writable");
         let args = ["-e", "stderr", "-p", ".", "-c", "nginx.conf"];
         let process = Command::new("nginx").args(args).current_dir(dir).spawn();
-        let mut server = Self { process: process.expect("nginx is on PATH"), address };
+        let mut server = Self { process: process.expect("nginx is on PATH"), address, admin: None };
         while TcpStream::connect(address).await.is_err() {
             assert!(matches!(server.process.try_wait(), Ok(None)), "nginx did not start");
             tokio::time::sleep(Duration::from_millis(10)).await;
