@@ -9,6 +9,7 @@ use crate::harness::app::{App, batch, write};
 
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = fs::read_dir("../docs").unwrap().map(|entry| entry.unwrap().path());
+    let docs = docs.filter(|path| path.extension().is_some_and(|it| it == "md"));
     let read = |path| fs::read_to_string(&path).map(|text| (path, text)).unwrap();
     docs.chain(["../README.md".into()]).map(read).collect()
 }
