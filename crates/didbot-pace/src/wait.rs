@@ -1,6 +1,11 @@
 //! How an app bounds waits and hears of them.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    panic::{RefUnwindSafe, UnwindSafe},
+    sync::Arc,
+    time::Duration,
+};
 
 /// A wait that a call has just begun, for [`Pacer::on_wait`](crate::Pacer::on_wait).
 #[derive(Clone, Debug)]
@@ -32,6 +37,10 @@ pub(crate) struct WaitHook {
     pub(crate) threshold: Duration,
     pub(crate) call: Arc<dyn Fn(&Wait) + Send + Sync>,
 }
+
+// `PaceMiddleware` promises these. No lock is held while the hook runs, so its panic harms no state.
+impl UnwindSafe for WaitHook {}
+impl RefUnwindSafe for WaitHook {}
 
 impl fmt::Debug for WaitHook {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

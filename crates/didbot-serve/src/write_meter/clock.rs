@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    panic::{RefUnwindSafe, UnwindSafe},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -23,6 +24,10 @@ enum Source {
     Tokio { start: tokio::time::Instant },
     Function(Arc<dyn Fn() -> Duration + Send + Sync>),
 }
+
+// `Clock` promises these. It has no state of its own that a function's panic could leave broken.
+impl UnwindSafe for Source {}
+impl RefUnwindSafe for Source {}
 
 impl Clock {
     /// Follows tokio's clock, so that the meter is paused and advanced with it.
