@@ -121,3 +121,20 @@ async fn the_manuals_config_meters_the_writes_to_spaces() {
     app.send(space("applyWrites"), batch(201)).await.refused(400, "InvalidRequest");
     assert_eq!(app.spent().await, (203, 6 + batch(200).len() as u64));
 }
+
+#[tokio::test]
+async fn an_app_without_the_built_in_routes_pays_for_each_element_of_its_own_batch() {
+    let app = App::new(
+        "meter.builtin_routes = false
+         routes.bulk = { path = '/{project}/{*rest}', ops = 2, batch = '/items', max_batch_writes = 3 }",
+    );
+    let send = async |body: &'static str| app.send(write("applyWrites"), body).await;
+
+    assert_eq!(send(r#"{"items": [1, 2, 3], "writes": []}"#).await.status, 200);
+    assert_eq!(send(r#"{"items": []}"#).await.status, 200);
+    send(r#"{"items": [1, 2, 3, 4]}"#).await.refused(400, "InvalidRequest");
+    let message = send(r#"{"writes": [1]}"#).await.refused(400, "InvalidRequest");
+    assert!(message.contains("no `items` array"), "{message}");
+    assert_eq!(app.send(request("POST", "/com.atproto.repo.putRecord"), "{}").await.status, 200);
+    assert_eq!((app.spent().await.0, app.handled()), (8, 3));
+}

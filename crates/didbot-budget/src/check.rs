@@ -7,7 +7,8 @@ use crate::{
     limit::Unit,
     path::{self, BUILT_IN_ROUTES},
     pattern,
-    rules::{Route, Rules, limit},
+    route::Route,
+    rules::{Rules, limit},
     spec::{BucketSpec, Counts, RouteSpec, Spec, WindowSpec},
 };
 

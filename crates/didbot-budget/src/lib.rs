@@ -16,6 +16,8 @@ mod limit;
 mod path;
 mod pattern;
 #[expect(missing_docs, reason = "internal, and the fields say what they are")]
+mod route;
+#[expect(missing_docs, reason = "internal, and the names say what they are")]
 mod rules;
 mod share;
 #[expect(missing_docs, reason = "the fields are the keys of the told JSON")]
@@ -36,7 +38,8 @@ pub mod internal {
     pub use crate::check::{Finding, Findings};
     pub use crate::limit::{Figures, Limit, Unit};
     pub use crate::path::{BUDGET_PATH, BUILT_IN_ROUTES, is_budget_path};
-    pub use crate::rules::{Cost, Oversize, Route, Rules, limit};
+    pub use crate::route::{Cost, Oversize, Route};
+    pub use crate::rules::{Rules, limit};
     pub use crate::share::{Share, Usage};
     pub use crate::spec::{BucketSpec, CallsSpec, Counts, LimitsSpec, RouteSpec, Spec, WindowSpec};
     pub use crate::window::{Window, WindowLog};

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     bucket::{Micros, Rate},
     call::Call,
-    rules::Cost,
+    route::Cost,
     spec::Counts,
 };
 

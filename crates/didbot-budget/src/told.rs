@@ -14,7 +14,8 @@ use crate::{
     limit::Unit,
     path::{self, BUILT_IN_ROUTES},
     pattern,
-    rules::{Route, Rules},
+    route::Route,
+    rules::Rules,
     spec::{BucketSpec, CallsSpec, LimitsSpec, RouteSpec, Spec, WindowSpec, is_default},
 };
 
