@@ -59,6 +59,24 @@ async fn a_change_of_plan_after_days_gives_no_fresh_burst_and_no_lock_out() {
 }
 
 #[tokio::test]
+async fn a_quota_counts_what_was_spent_on_another_plan() {
+    let (meter, clock) = meter(
+        "windows.daily = { unit = 'ops', limit = 100, period = '1d' }
+         plans.pro.windows.daily.limit = 500",
+    );
+    let (free, pro) = (account("alice"), account("alice").with_plan("pro"));
+    drop(charge(&meter, &free, 100).await.unwrap());
+    clock.advance(Duration::from_secs(43_200));
+    assert_eq!(left(&meter, &pro).await[1], 400);
+    drop(charge(&meter, &pro, 60).await.unwrap());
+
+    let refusal = charge(&meter, &free, 40).await.unwrap_err();
+    assert_eq!((refusal.limit(), refusal.wait()), (Some("daily"), Some(ms(43_200_000))));
+    clock.advance(ms(43_200_000));
+    assert_eq!([left(&meter, &free).await[1], left(&meter, &pro).await[1]], [40, 440]);
+}
+
+#[tokio::test]
 async fn a_call_that_is_larger_than_its_plans_burst_names_the_limit() {
     let (meter, _clock) = meter(PLANS);
     let refusal = charge(&meter, &account("fixed"), 101).await.unwrap_err();

@@ -48,14 +48,11 @@ impl Allowance {
             let figures = &mut Arc::make_mut(&mut own.named)[change.limit];
             let capacity = change.capacity.unwrap_or(figures.capacity());
             *figures = match *figures {
-                Figures::Bucket(rate) => Figures::Bucket(Rate {
-                    refill: change.refill.unwrap_or(rate.refill),
-                    period: change.period.unwrap_or(rate.period),
-                    burst: capacity,
-                }),
-                Figures::Window { period, .. } => {
-                    Figures::Window { limit: capacity, period: change.period.unwrap_or(period) }
+                Figures::Bucket(rate) => {
+                    let (refill, period) = change.rate.unwrap_or((rate.refill, rate.period));
+                    Figures::Bucket(Rate { refill, period, burst: capacity })
                 }
+                Figures::Window { period, .. } => Figures::Window { limit: capacity, period },
             };
         }
         own
@@ -75,8 +72,8 @@ struct Change {
     /// Its place in `Rules::limits`.
     limit: usize,
     capacity: Option<u64>,
-    refill: Option<u64>,
-    period: Option<Micros>,
+    /// A bucket's refill, and the period that it is for.
+    rate: Option<(u64, Micros)>,
 }
 
 impl Overrides {
@@ -97,21 +94,24 @@ impl Overrides {
             }
             let hourly = figure(&key, "per_hour", bucket.per_hour, limit, findings);
             let daily = figure(&key, "per_day", bucket.per_day, limit, findings);
-            let (refill, period) = hourly.zip(Some(HOUR)).or(daily.zip(Some(DAY))).unzip();
+            let rate = hourly.zip(Some(HOUR)).or(daily.zip(Some(DAY)));
             let capacity = figure(&key, "burst", bucket.burst, limit, findings);
-            named.push(Change { limit: index, capacity, refill, period });
+            named.push(Change { limit: index, capacity, rate });
         }
         for (name, window) in &section.windows {
             let Some((key, index, limit)) = find(owner, "windows", name, rules, findings) else {
                 continue;
             };
             let capacity = figure(&key, "limit", window.limit, limit, findings);
-            let period_ms = window.period.map(|it| spec::period_ms(&key, it.0, findings));
-            if period_ms == Some(0) {
-                findings.add(format_args!("{key}.period"), "the least period that passes is 1ms");
+            // What was spent expires by the period that it was spent under. After a change of plan
+            // a longer one would lock the account out, and a shorter one would forgive it.
+            let (_, period) = limit.figures.sustained();
+            if window.period.is_some_and(|it| it.0.as_nanos() != u128::from(period) * 1_000) {
+                let message = "a window has one period for all accounts; remove this key, or \
+                               declare a second window with this period and change its `limit`";
+                findings.add(format_args!("{key}.period"), message);
             }
-            let period = period_ms.map(|ms| ms.saturating_mul(1_000));
-            named.push(Change { limit: index, capacity, refill: None, period });
+            named.push(Change { limit: index, capacity, rate: None });
         }
         Self { writes: section.writes(), named }
     }

@@ -29,7 +29,8 @@ pub(crate) fn check(settings: &Settings, has_store: bool, findings: &mut Finding
                     // Released configs may give a window of calls in memory any period.
                     let is_bounded = has_store || limit.unit != Unit::Calls;
                     let message = "the most that passes is 100 years";
-                    let too_long = is_bounded && period > CENTURY;
+                    // Only the defaults have a period to set.
+                    let too_long = is_bounded && owner.is_none() && period > CENTURY;
                     at_most("limit", amount, MAX_CAPACITY)
                         .or(too_long.then(|| ("period", message.into())))
                 }

@@ -150,6 +150,7 @@ pub struct BucketFigures {
 #[serde(default, deny_unknown_fields)]
 pub struct WindowFigures {
     pub limit: Option<Size>,
+    /// It may only repeat the window's own.
     pub period: Option<Time>,
 }
 

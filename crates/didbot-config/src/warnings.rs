@@ -86,11 +86,4 @@ fn months(file: &Sections, warnings: &mut Findings) {
     for (name, window) in &file.windows {
         check(&format_args!("windows.{name}.period"), window.period);
     }
-    let plans = file.plans.iter().map(|(name, it)| (format!("plans.{name}"), &it.windows));
-    let accounts = file.accounts.iter().map(|(id, it)| (format!("accounts.{id:?}"), &it.windows));
-    for (owner, windows) in plans.chain(accounts) {
-        for (name, window) in windows {
-            check(&format_args!("{owner}.windows.{name}.period"), window.period);
-        }
-    }
 }

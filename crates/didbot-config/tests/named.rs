@@ -106,6 +106,12 @@ fn a_config_that_cannot_work_gets_one_error_with_its_key_and_fix() {
             "windows.w.period",
             "100 years",
         ),
+        (
+            "windows.w = { limit = 9_999, routes = ['putRecord'], weights.putRecord = 1_001 }"
+                .into(),
+            "windows.w.weights.putRecord",
+            "is 1000",
+        ),
         ("windows.w = { unit = 'calls', limit = 1 }".into(), "windows.w.routes", "at least one"),
         (plan("buckets.c.burst = 1"), "plans.p.buckets.c", "declare [buckets.c]"),
         (plan("windows.b.limit = 1"), "plans.p.windows.b", "buckets.b"),
@@ -132,6 +138,45 @@ fn a_config_that_cannot_work_gets_one_error_with_its_key_and_fix() {
         let found = Vec::from_iter(error.lines().skip(1));
         assert!(found.len() == 1 && found[0].starts_with(&format!("  {key}: ")), "{toml}\n{error}");
         assert!(found[0].contains(fix), "{toml}\n{error}");
+    }
+}
+
+#[test]
+fn a_plan_or_an_account_is_held_to_the_same_figures_as_the_defaults() {
+    const LIMITS: &str = "buckets.b = { per_hour = 140737488355328, burst = 9 }
+        buckets.all = { shared = true, per_hour = 9, burst = 9 }
+        windows.w = { unit = 'bytes', limit = 9, period = '1d' }
+        plans.other = {}\n";
+    let owners =
+        [("plans.p", ""), ("accounts.\"a\"", ""), ("accounts.\"a\"", "accounts.a.plan = 'other'")];
+    for (owner, more) in owners {
+        let with = |key: &str, value: &str| {
+            settings(&format!("{LIMITS}{owner}.{key} = {value}\n{more}")).map(drop)
+        };
+        for (key, most) in [
+            ("buckets.b.per_hour", 1_u64 << 47),
+            ("buckets.b.per_day", 1 << 47),
+            ("buckets.b.burst", 1 << 52),
+            ("windows.w.limit", 1 << 52),
+        ] {
+            assert_eq!(with(key, &most.to_string()), Ok(()));
+            for (value, passes) in [(0, 1), (most + 1, most), (i64::MAX as u64, most)] {
+                let error = with(key, &value.to_string()).unwrap_err();
+                let [_, found] = Vec::from_iter(error.lines())[..] else { panic!("{error}") };
+                assert!(found.starts_with(&format!("  {owner}.{key}: ")), "{error}");
+                assert!(found.ends_with(&format!("that passes is {passes}")), "{error}");
+            }
+        }
+        assert_eq!(with("windows.w.period", "'24h'"), Ok(()));
+        for (key, value, said) in [
+            ("windows.w.period", "'1h'", "windows.w.period: a window has one period"),
+            ("windows.w.limit", "'15 EiB'", "the most that passes is 4503599627370496"),
+            ("buckets.all.burst", "5", "set its figures in [buckets.all]"),
+            ("buckets.b.weights.putRecord", "5", "unknown field `weights`"),
+        ] {
+            let error = with(key, value).unwrap_err();
+            assert!(error.contains(said), "{error}");
+        }
     }
 }
 
@@ -183,9 +228,7 @@ fn a_capital_m_is_warned_of_in_every_time() {
         store = { url_env = "A", timeout = "5M" }
         proxy = { upstream_timeout = "5 M", keep = "5M" }
         windows.w = { unit = "ops", limit = 1, period = "1h 5M" }
-        plans.p.windows.w.period = "5M"
-        accounts.a.windows.w.period = "5M"
     "#;
-    assert_eq!(warnings(toml).matches("write m for minutes").count(), 7);
+    assert_eq!(warnings(toml).matches("write m for minutes").count(), 5);
     assert_eq!(warnings(&toml.replace('M', "m")) + &warnings(&toml.replace('M', "months")), "");
 }

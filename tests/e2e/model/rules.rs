@@ -183,7 +183,11 @@ fn limit(
     figures: BoxedStrategy<Figures>,
 ) -> BoxedStrategy<Option<Limit>> {
     let limit = (figures.clone(), option::of(figures)).prop_map(move |(default, planned)| {
-        let planned = planned.filter(|_| per != Per::Host).unwrap_or(default);
+        let mut planned = planned.filter(|_| per != Per::Host).unwrap_or(default);
+        if let (Figures::Window { period, .. }, Figures::Window { limit, .. }) = (default, planned)
+        {
+            planned = Figures::Window { limit, period };
+        }
         Limit { name, unit, routes, per, figures: [default, planned] }
     });
     option::weighted(0.35, limit).boxed()
