@@ -220,15 +220,14 @@ fn read_key<'de, A: MapAccess<'de>, S: DeserializeSeed<'de>>(
 #[derive(serde::Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
-/// The ops that an `applyWrites` costs: one for each element of its `writes`, and at least 1.
-pub fn count_writes(body: &[u8]) -> Result<u32, BatchError> {
-    let format = BodyFormat { batch: pointer_steps("/writes"), has_collections: false };
-    Ok(format.read(body, 0)?.count.max(1))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn count_writes(body: &[u8]) -> Result<u32, BatchError> {
+        let format = BodyFormat { batch: pointer_steps("/writes"), has_collections: false };
+        Ok(format.read(body, 0)?.count.max(1))
+    }
 
     #[test]
     fn each_write_is_an_op_and_an_empty_batch_is_one() {

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use crate::{
     budget::{Budget, BudgetError, HourlyBudget, Stated},
-    limit::Unit,
-    spec::{BucketSpec, Counts, RouteSpec, WindowSpec},
+    spec::{Counts, RouteSpec, WindowSpec},
 };
 
 impl Budget {
@@ -95,12 +94,6 @@ impl BudgetBuilder {
         self
     }
 
-    /// Declares a named bucket, in addition to those of ops and bytes.
-    pub fn bucket(mut self, name: impl Into<String>, bucket: BucketBudget) -> Self {
-        self.0.spec.buckets.insert(name.into(), bucket.0);
-        self
-    }
-
     /// Declares a window.
     pub fn window(mut self, name: impl Into<String>, window: WindowBudget) -> Self {
         self.0.spec.windows.insert(name.into(), window.0);
@@ -143,69 +136,6 @@ impl RouteBudget {
     /// Sets whether its bodies are limited and charged.
     pub fn with_count_bytes(self, count_bytes: bool) -> Self {
         Self(RouteSpec { count_bytes, ..self.0 })
-    }
-
-    /// Makes it a batch. `pointer` is a JSON pointer to an array in the body, such as `"/items"`.
-    /// Each element costs the route's ops, and an empty array counts as one element.
-    pub fn with_batch(self, pointer: impl Into<String>) -> Self {
-        Self(RouteSpec { batch: Some(pointer.into()), ..self.0 })
-    }
-}
-
-/// A named bucket, for [`BudgetBuilder::bucket`]. By default it counts every op.
-///
-/// ```
-/// # use didbot_budget::{BucketBudget, Budget};
-/// let follows = BucketBudget::per_day(400, 50).with_collections(["app.bsky.graph.follow"]);
-/// let budget = Budget::builder().bucket("follows", follows).build()?;
-/// # Ok::<(), didbot_budget::BudgetError>(())
-/// ```
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct BucketBudget(BucketSpec);
-
-impl BucketBudget {
-    /// A bucket that refills by `refill` an hour and holds at most `burst`.
-    pub fn per_hour(refill: u64, burst: u64) -> Self {
-        Self(BucketSpec { per_hour: Some(refill), burst, ..BucketSpec::default() }).of(Unit::Ops)
-    }
-
-    /// A bucket that refills by `refill` a day and holds at most `burst`.
-    pub fn per_day(refill: u64, burst: u64) -> Self {
-        Self(BucketSpec { per_day: Some(refill), burst, ..BucketSpec::default() }).of(Unit::Ops)
-    }
-
-    /// Counts bytes rather than ops.
-    pub fn of_bytes(self) -> Self {
-        self.of(Unit::Bytes)
-    }
-
-    /// Counts calls rather than ops.
-    pub fn of_calls(self) -> Self {
-        self.of(Unit::Calls)
-    }
-
-    fn of(mut self, unit: Unit) -> Self {
-        self.0.counts.unit = Some(unit);
-        self
-    }
-
-    /// Counts only the calls of these routes.
-    pub fn with_routes(mut self, routes: impl IntoIterator<Item: Into<String>>) -> Self {
-        self.0.counts.routes = routes.into_iter().map(Into::into).collect();
-        self
-    }
-
-    /// Counts only the records of these collections. `"app.bsky.graph.*"` is a prefix.
-    pub fn with_collections(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
-        self.0.counts.collections = names.into_iter().map(Into::into).collect();
-        self
-    }
-
-    /// Counts it for each value of a scope, rather than for the account.
-    pub fn with_scope(mut self, scope: impl Into<String>) -> Self {
-        self.0.counts.scope = Some(scope.into());
-        self
     }
 }
 

@@ -27,13 +27,12 @@ mod window;
 
 pub use batch::BatchError;
 pub use budget::{Budget, BudgetError, HourlyBudget, NamedLimit};
-pub use builder::{BucketBudget, BudgetBuilder, RouteBudget, WindowBudget};
+pub use builder::{BudgetBuilder, RouteBudget, WindowBudget};
 pub use call::Call;
 
 /// What the didbot crates share with each other. Outside the compatibility promise.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::batch::count_writes;
     pub use crate::bucket::{Bucket, DAY, HOUR, Micros, Rate, SECOND};
     pub use crate::check::{Finding, Findings};
     pub use crate::limit::{Figures, Limit, Unit};
@@ -42,5 +41,5 @@ pub mod internal {
     pub use crate::rules::{Rules, limit};
     pub use crate::share::{Share, Usage};
     pub use crate::spec::{BucketSpec, CallsSpec, Counts, LimitsSpec, RouteSpec, Spec, WindowSpec};
-    pub use crate::window::{Window, WindowLog};
+    pub use crate::window::WindowLog;
 }

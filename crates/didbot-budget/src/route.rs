@@ -5,8 +5,8 @@ use std::sync::Arc;
 use crate::{
     batch::{BatchError, BodyFormat},
     call::Call,
-    pattern::Parameter,
     limit::Unit,
+    pattern::Parameter,
 };
 
 /// The methods that write records, which a limit with `collections` reads without being told to.
@@ -57,8 +57,6 @@ pub struct Route {
     pub max_batch_writes: Option<u32>,
     /// The named limits that it spends, as places in `Rules::limits`, each with its weight.
     pub limits: Vec<(usize, u32)>,
-    /// The windows of calls that it spends, as places in `Rules::windows`.
-    pub windows: Vec<usize>,
     /// The parameters of its path.
     pub scopes: Vec<Parameter>,
     pub(crate) body: BodyFormat,
@@ -128,4 +126,3 @@ impl Route {
         call
     }
 }
-

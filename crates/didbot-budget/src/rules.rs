@@ -6,12 +6,11 @@ use crate::{
     batch::{self, BodyFormat},
     bucket::Rate,
     check::{self, Findings},
-    limit::{Figures, Limit, Unit},
+    limit::{Figures, Limit},
     path::{self, BUILT_IN_ROUTES, Paths},
     pattern::{self, Segment},
     route::Route,
     spec::{Counts, RouteSpec, Spec},
-    window::Window,
 };
 
 /// The names of the limits that are built in.
@@ -33,7 +32,6 @@ pub struct Rules {
     declared: BTreeMap<String, usize>,
     paths: Option<Paths>,
     limits: Vec<Limit>,
-    windows: Vec<Window>,
 }
 
 impl Rules {
@@ -41,10 +39,10 @@ impl Rules {
     /// are good only for looking at.
     pub fn new(spec: Spec, findings: &mut Findings) -> Self {
         check::check(&spec, findings);
-        let (routes, declared, limits, windows) = Default::default();
+        let (routes, declared, limits) = Default::default();
         let base =
             Spec { builtin_routes: spec.builtin_routes, limits: spec.limits, ..Spec::default() };
-        let mut rules = Self { spec: base, routes, declared, paths: None, limits, windows };
+        let mut rules = Self { spec: base, routes, declared, paths: None, limits };
         for name in BUILT_IN_ROUTES.into_iter().filter(|_| spec.builtin_routes) {
             let max_bytes = spec.limits.max_blob_bytes.filter(|_| name == "uploadBlob");
             let batch = (name == "applyWrites").then(|| "/writes".into());
@@ -82,7 +80,6 @@ impl Rules {
             max_bytes: spec.count_bytes.then_some(max_bytes),
             max_batch_writes: batch.is_some().then_some(max_writes),
             limits: Vec::new(),
-            windows: Vec::new(),
             scopes: Vec::new(),
             body: BodyFormat { batch, has_collections: false },
             last_segment: None,
@@ -114,17 +111,6 @@ impl Rules {
             true => counts.routes.iter().map(|name| self.route(name).index).collect(),
             false => (0..self.routes.len()).collect(),
         };
-        if let (Unit::Calls, Figures::Window { limit: calls, period }) = (limit.unit, limit.figures)
-        {
-            covered.iter().for_each(|&it| self.routes[it].windows.push(self.windows.len()));
-            let (name, scope) = (limit.name.clone(), limit.scope.clone());
-            self.windows.push(Window {
-                name,
-                limit: calls.try_into().unwrap_or(u32::MAX),
-                period,
-                scope,
-            });
-        }
         for index in covered {
             let route = &mut self.routes[index];
             let weight = counts.weights.get(&*route.name).copied().unwrap_or(1);
@@ -158,12 +144,6 @@ impl Rules {
     #[inline]
     pub fn limits(&self) -> &[Limit] {
         &self.limits
-    }
-
-    /// Every window of calls, in the order of their names.
-    #[inline]
-    pub fn windows(&self) -> &[Window] {
-        &self.windows
     }
 
     /// The bucket that every attempt spends, if it is on.

@@ -1,21 +1,8 @@
 //! Sliding windows: at most so much in any period, with no saving up.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::collections::VecDeque;
 
 use crate::bucket::Micros;
-
-/// One window's rule.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Window {
-    /// The name that its refusals carry.
-    pub name: Arc<str>,
-    /// Calls in any one period. Never 0.
-    pub limit: u32,
-    /// How long a call keeps its slot.
-    pub period: Micros,
-    /// The scope for whose values it is counted, or `None` for the whole account.
-    pub scope: Option<Box<str>>,
-}
 
 /// What was spent in one window: a sliding window log.
 ///

@@ -6,7 +6,7 @@ use std::{
     str,
 };
 
-use didbot_budget::{BucketBudget, Budget};
+use didbot_budget::Budget;
 use percent_encoding::percent_decode_str;
 use proptest::{
     collection::vec,
@@ -210,8 +210,8 @@ proptest! {
         records in vec(record(), 0..4),
         bom in select(&["", "\u{feff}", " \r\n"][..]),
     ) {
-        let follows = BucketBudget::per_day(1, 1).with_collections(["a.b.follow"]);
-        let budget = Budget::builder().bucket("follows", follows).build()?;
+        let follows = json!({ "collections": ["a.b.follow"], "perDay": 1, "burst": 1 });
+        let budget: Budget = serde_json::from_value(json!({ "buckets": { "follows": follows } }))?;
         let texts = Vec::from_iter(records.iter().map(|it| it.0.as_str()));
         let batch = format!(r#"{{"collection": "x.y.z", "writes": [{}]}}"#, texts.join(","));
         let singles = records.chunks(1).map(|one| ("putRecord", &one[0].0, one));

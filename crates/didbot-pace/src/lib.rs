@@ -45,8 +45,8 @@ mod util;
 mod wait;
 
 pub use didbot_budget::{
-    BatchError, BucketBudget, Budget, BudgetBuilder, BudgetError, Call, HourlyBudget, NamedLimit,
-    RouteBudget, WindowBudget,
+    BatchError, Budget, BudgetBuilder, BudgetError, Call, HourlyBudget, NamedLimit, RouteBudget,
+    WindowBudget,
 };
 pub use error::PaceError;
 #[cfg(feature = "reqwest")]

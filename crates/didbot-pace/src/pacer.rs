@@ -143,9 +143,10 @@ impl Pacer {
     /// shared bucket the result is a guess, since other accounts spend that too.
     ///
     /// ```
-    /// # use didbot_pace::{BucketBudget, Budget, Call, Pacer};
-    /// let follows = BucketBudget::per_hour(60, 10).with_collections(["app.bsky.graph.follow"]);
-    /// let pacer = Pacer::new(Budget::builder().bucket("follows", follows).build()?);
+    /// # use didbot_pace::{Budget, Call, Pacer};
+    /// let told = r#"{"buckets": {"follows":
+    ///     {"collections": ["app.bsky.graph.follow"], "perHour": 60, "burst": 10}}}"#;
+    /// let pacer = Pacer::new(serde_json::from_str::<Budget>(told)?);
     /// let follow = Call::new("createRecord").with_collection("app.bsky.graph.follow", 1);
     /// assert_eq!(pacer.estimate_for(&vec![follow; 70])?.as_secs(), 3_600);
     /// # Ok::<(), Box<dyn std::error::Error>>(())

@@ -83,8 +83,8 @@ mod spent;
 mod sync;
 
 pub use didbot_budget::{
-    BatchError, BucketBudget, Budget, BudgetBuilder, BudgetError, Call, HourlyBudget, NamedLimit,
-    RouteBudget, WindowBudget,
+    BatchError, Budget, BudgetBuilder, BudgetError, Call, HourlyBudget, NamedLimit, RouteBudget,
+    WindowBudget,
 };
 pub use didbot_config::{Config, ConfigError, WritesSection};
 
