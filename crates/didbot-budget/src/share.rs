@@ -4,6 +4,9 @@
 //! call that fits. The reserve is `burst × usage / (usage + burst)`. Usage is what the account took,
 //! and it halves in three times the bucket's time to fill.
 //!
+//! Usage beyond a quarter of the burst halves eight times as fast. An account only gets that far
+//! while few others want the bucket, and it should not have to sit out a day when they come.
+//!
 //! All of it is in integers below 2^53, so that a Lua script reaches the same results.
 
 use crate::bucket::{Micros, Rate};
@@ -11,7 +14,7 @@ use crate::bucket::{Micros, Rate};
 /// Usage is counted in these parts of a token, so that it can decay in small steps.
 const PARTS: u64 = 256;
 const MAX_USAGE: u64 = 1 << 49;
-/// Each step leaves 11/12 of the usage, so this many steps halve it.
+/// Each step leaves at most 11/12 of the usage, so this many steps halve it.
 const STEPS_TO_HALVE: u64 = 8;
 
 /// The figures of a shared bucket.
@@ -50,8 +53,10 @@ impl Share {
             return usage;
         }
         let (mut parts, mut steps) = (usage.parts, (now - usage.decays_at) / self.step + 1);
+        let quarter_burst = self.rate.burst * PARTS / 4;
         while parts > 0 && steps > 0 {
-            parts = Some(parts * 11 / 12).filter(|parts| *parts >= PARTS / 2).unwrap_or(0);
+            let left = (parts * 11 / 12).min(parts.midpoint(quarter_burst));
+            parts = if left < PARTS / 2 { 0 } else { left };
             steps -= 1;
         }
         self.usage(parts, now)
@@ -64,11 +69,13 @@ impl Share {
         usage.parts = (usage.parts + tokens * PARTS).min(MAX_USAGE);
     }
 
-    /// Takes back what is left of `tokens` that were counted at `taken_at`.
+    /// Takes back the least that can be left of `tokens` that were counted at `taken_at`. Each step
+    /// since may have halved them.
     pub fn remove(&self, usage: &mut Usage, tokens: u64, taken_at: Micros, now: Micros) {
-        let left = self.decayed(self.usage(tokens * PARTS, taken_at), now);
+        let steps = (now / self.step).saturating_sub(taken_at / self.step);
+        let left = (tokens * PARTS) >> steps.min(63);
         *usage = self.decayed(*usage, now);
-        usage.parts = usage.parts.saturating_sub(left.parts);
+        usage.parts = usage.parts.saturating_sub(left);
     }
 
     /// A moment by which `usage` has decayed to nothing.
@@ -142,11 +149,17 @@ mod tests {
 
     #[test]
     fn usage_halves_in_three_times_the_time_to_fill() {
-        let tokens_at = |now| relay().decayed(used(1_000), now).parts / PARTS;
+        let tokens_at = |now| relay().decayed(used(400), now).parts / PARTS;
         assert_eq!(
             [HOUR * 3 / 4 - 1, HOUR * 3 / 4, 6 * HOUR, 12 * HOUR].map(tokens_at),
-            [1_000, 916, 498, 248]
+            [400, 366, 199, 99]
         );
+    }
+
+    #[test]
+    fn usage_beyond_a_quarter_of_the_burst_halves_at_each_step() {
+        let tokens_after = |steps| relay().decayed(used(1_175), steps * relay().step).parts / PARTS;
+        assert_eq!([1, 2, 3, 4, 5].map(tokens_after), [775, 575, 475, 425, 389]);
     }
 
     #[test]
@@ -187,10 +200,16 @@ mod tests {
     }
 
     #[test]
-    fn a_refund_takes_back_only_what_is_left_of_its_usage() {
-        let (share, mut usage) = (relay(), used(1_000));
-        share.add(&mut usage, 10, 6 * HOUR);
-        share.remove(&mut usage, 1_000, 0, 6 * HOUR);
-        assert_eq!(usage.parts, 10 * PARTS);
+    fn a_refund_never_leaves_less_usage_than_if_the_call_had_not_come() {
+        let share = relay();
+        for (before, steps) in
+            [0, 100, 5_000].into_iter().flat_map(|it| [(it, 0), (it, 1), (it, 70)])
+        {
+            let (now, mut usage) = (steps * share.step, used(before + 200));
+            share.remove(&mut usage, 200, 0, now);
+            let without = share.decayed(used(before), now).parts;
+            assert!(usage.parts >= without, "{before}, {steps}");
+            assert!(steps > 0 || usage.parts == without, "{before}");
+        }
     }
 }

@@ -93,10 +93,19 @@ impl Bucket {
         whole((&self.burst / &self.per_micro).ceil())
     }
 
-    pub fn decayed(&self, Usage(parts, at): Usage, now: u64) -> u64 {
+    /// How often usage has decayed between two times.
+    pub fn steps(&self, from: u64, to: u64) -> u64 {
         let step = (self.fill() * 3 / 8).max(1);
-        let decay = |parts: u64, _| Some(parts * 11 / 12).filter(|it| *it >= 128);
-        (at / step..now / step).try_fold(parts, decay).unwrap_or(0)
+        to / step - from / step
+    }
+
+    pub fn decayed(&self, Usage(parts, at): Usage, now: u64) -> u64 {
+        let quarter = whole(self.burst.clone()) * 64;
+        let decay = |parts: u64, _| {
+            let beyond = parts.saturating_sub(quarter);
+            Some((parts * 11 / 12).min(parts - beyond.div_ceil(2))).filter(|it| *it >= 128)
+        };
+        (0..self.steps(at, now)).try_fold(parts, decay).unwrap_or(0)
     }
 
     fn reserve(&self, usage: Usage, now: u64) -> u64 {

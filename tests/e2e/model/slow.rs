@@ -278,7 +278,7 @@ impl Model {
             later.for_each(|it| it.deficit -= &back);
             if amount > 0 {
                 self.change_usage(call, counter, now, |parts, bucket| {
-                    parts.saturating_sub(bucket.decayed(Usage(amount * 256, at), now))
+                    parts.saturating_sub((amount * 256) >> bucket.steps(at, now).min(63))
                 });
             }
         }

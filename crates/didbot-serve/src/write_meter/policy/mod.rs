@@ -83,7 +83,7 @@ impl Policy {
     /// Fills `charges` with those of a call.
     ///
     /// A charge of no ops or no bytes is kept, since settling may raise it. It waits only while its
-    /// limit is in debt.
+    /// limit is in debt, or while a shared bucket holds less than the account must leave.
     pub(super) fn resolve<'a>(
         &self,
         payer: &Payer<'a>,

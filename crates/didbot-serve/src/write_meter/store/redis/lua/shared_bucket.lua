@@ -13,11 +13,17 @@ local shared = {}
 local DAY, PARTS, MAX_USAGE, STEPS_TO_HALVE = 86400000000, 256, 2 ^ 49, 8
 local USAGE_AT = 73
 
----What is left of a usage that held at the time `since`. The counter's period is the step.
+---The steps of decay from the time `since` until now. The counter's period is the step.
+---@type fun(c: Counter, since: integer): integer
+local function steps_since(c, since)
+  return math.max(amount.divide(c.now, c.period)[1] - amount.divide(since, c.period)[1], 0)
+end
+
+---What is left of a usage that held at the time `since`.
 ---@type fun(c: Counter, parts: integer, since: integer): integer
 local function decayed(c, parts, since)
-  for _ = amount.divide(since, c.period)[1] + 1, amount.divide(c.now, c.period)[1] do
-    parts = (parts * 11 - math.fmod(parts * 11, 12)) / 12
+  for _ = 1, steps_since(c, since) do
+    parts = math.min(amount.divide(parts * 11, 12)[1], math.floor((parts + c.size * PARTS / 4) / 2))
     if parts < PARTS / 2 then return 0 end
   end
   return parts
@@ -53,7 +59,7 @@ end
 function shared.refund(c)
   named.refund(c)
   local _, charged_at = struct.unpack('<dd', c.mark, USAGE_AT)
-  save_usage(c, c.usage - decayed(c, -c.amount * PARTS, charged_at))
+  save_usage(c, c.usage - math.floor(-c.amount * PARTS / 2 ^ steps_since(c, charged_at)))
 end
 
 function shared.record(c)
