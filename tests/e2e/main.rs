@@ -26,6 +26,7 @@ mod server;
 mod settle;
 mod shadow;
 mod shared;
+mod simulate;
 mod sockets;
 mod stacks;
 mod store;
