@@ -18,12 +18,24 @@ use crate::{
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_flood_that_outlasts_the_timeout_gets_one_burst_and_holds_up_no_neighbour() {
+    flood("").await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_flood_that_its_calls_limit_refuses_holds_up_no_neighbour() {
+    flood("calls.per_second = 100").await;
+}
+
+/// One account sends many writes and many budget requests at once.
+async fn flood(limits: &str) {
     const CALLS: usize = 1_000;
     let redis = Redis::start();
     // At this distance, the flood's answers take longer than the timeout to come.
     let config = format!(
         "writes.ops_burst = 100
          limits.max_batch_writes = 1
+         {limits}
          store = {{ url = 'redis://127.0.0.1:{}', timeout = '1s' }}",
         far_away(&redis, ms(25)).await
     );

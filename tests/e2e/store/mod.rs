@@ -10,6 +10,7 @@ mod failures;
 mod format;
 mod keys;
 mod replicas;
+mod shared_bucket;
 mod tls;
 mod upgrade;
 
