@@ -12,6 +12,9 @@
 ///     (Extension(Spent::ops(rows)), format!("{rows} rows deleted"))
 /// }
 /// ```
+///
+/// If a caller hangs up, the server drops the handler, and the first charge stands. To settle
+/// regardless, add a layer after the meter that runs each request with `tokio::spawn`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Spent {

@@ -90,9 +90,10 @@ impl<A> Clone for Authenticated<A> {
     }
 }
 
-/// The value that the layer has already extracted from this request, if it has.
+/// Takes the value that the layer has already extracted from this request.
 ///
-/// Call it first in your extractor, so that the work is not done again for the handler. See
+/// Call it first in your extractor, so that the work is not done again for the handler. It returns
+/// `None` on a route that is not metered, and once the value has been taken. See
 /// [`WriteMeterLayer::authenticate_with`](super::WriteMeterLayer::authenticate_with) for an example.
 pub fn take_authenticated<A: Send + 'static>(parts: &mut Parts) -> Option<A> {
     lock(&parts.extensions.remove::<Authenticated<A>>()?.0).take()

@@ -16,20 +16,60 @@ impl WriteMeter {
 
 /// Meters the writes that reach a service, and answers `GET /xrpc/_budget`.
 ///
-/// It works under axum's `Router::layer`, `route_layer` and `nest`, and in a `ServiceBuilder` on
-/// plain hyper, within a tokio runtime. All services made from one layer share its meter.
+/// ```
+/// use axum::{Router, routing::post};
+/// use didbot_serve::write_meter::{Config, WriteMeter};
 ///
-/// It sees only what axum routes to it. For the budget request to reach it, add it to the outermost
-/// router with `layer`, after any `fallback`. Or serve the budget elsewhere, with
-/// [`budget_service`](Self::budget_service). See the [module docs](crate::write_meter) for an example.
+/// let config: Config = r#"
+///     meter.builtin_routes = false
+///     routes.add_note.path = "/notes"
+/// "#
+/// .parse()?;
+/// let app: Router = Router::new()
+///     .route("/notes", post(async || "noted"))
+///     .layer(WriteMeter::new(&config)?.layer());
+/// # Ok::<(), didbot_serve::write_meter::ConfigError>(())
+/// ```
+///
+/// A request that matches none of the config's routes passes untouched. The layer works on an axum
+/// router, on a tonic server and on plain hyper, within a tokio runtime. All services made from one
+/// layer share its meter.
+///
+/// # Who pays
+///
+/// A metered request needs an [`Account`], or it is refused with 401.
+///
+/// | Your auth is | What to do |
+/// |---|---|
+/// | an extractor that your handlers take | Call [`authenticate_with`](Self::authenticate_with). |
+/// | an extractor, and your handlers take an `Extension` | Call [`authenticate`](Self::authenticate). |
+/// | a layer | Have it put the `Account` into the request's extensions. |
 ///
 /// # Layer order
 ///
-/// In axum, a layer that is added later runs earlier. Add your auth layer after this one. Add a CORS
-/// layer after it too, or a browser will not let its page read a refusal.
+/// ```
+/// # use didbot_serve::write_meter::{Config, WriteMeter};
+/// # let meter = WriteMeter::new(&Config::default())?;
+/// # let (auth, cors) = (axum::Extension(()), axum::Extension(()));
+/// # let router: axum::Router = axum::Router::new();
+/// let app = router.layer(meter.layer()).layer(auth).layer(cors);
+/// # Ok::<(), didbot_serve::write_meter::ConfigError>(())
+/// ```
+///
+/// On an axum router, the layer that is added last runs first. Add the meter after your routes and
+/// any `fallback`, as it sees no others. Add your auth layer after the meter.
 ///
 /// A meter that is layered twice charges a request once. Two different meters both charge it. If the
 /// inner one refuses, the outer one refunds.
+///
+/// # CORS
+///
+/// Add your CORS layer after the meter. Otherwise a refusal has no CORS headers, and the page sees
+/// only a network error.
+///
+/// The meter lists its headers in `Access-Control-Expose-Headers`. If you set `expose_headers` on
+/// tower-http's `CorsLayer`, your list replaces the meter's. Add `Retry-After`, `Retry-After-Ms` and
+/// `RateLimit-Name` to it.
 #[derive(Clone, Debug)]
 pub struct WriteMeterLayer(Admitter);
 
@@ -40,14 +80,13 @@ impl WriteMeterLayer {
         Ok(WriteMeter::new(&writes.clone().into())?.layer())
     }
 
-    /// Finds the account by running the host's own axum extractor, `A`, with `state`.
+    /// Finds the account with your axum extractor `A`, for handlers that take `Extension<A>`.
     ///
-    /// It runs once, for metered routes and the budget route only, and its rejection is the
-    /// response, in shadow mode too. Its value is left in the request's extensions: let handlers
-    /// take `Extension<A>`, so that a single-use proof is not checked twice. A value that does not
-    /// convert to an [`Account`] counts as none.
+    /// If your handlers take `A` itself, use [`authenticate_with`](Self::authenticate_with).
     ///
-    /// If your handlers already take `A` itself, use [`authenticate_with`](Self::authenticate_with).
+    /// The layer runs the extractor with `state`, and leaves its value in the request's extensions.
+    /// It does so only for metered routes and for the budget. The extractor's rejection is the
+    /// response, in shadow mode too. A value that does not convert to an [`Account`] gets 401.
     ///
     /// ```
     /// use axum::http::{StatusCode, request::Parts};
@@ -131,8 +170,9 @@ impl WriteMeterLayer {
     /// # Ok::<(), didbot_serve::write_meter::ConfigError>(())
     /// ```
     ///
-    /// The extractor runs for metered routes and the budget route only. Its rejection is the
-    /// response, in shadow mode too.
+    /// Pass the state that your handlers have, since they trust what was extracted with it. The
+    /// layer runs the extractor only for metered routes and for the budget. The extractor's rejection
+    /// is the response, in shadow mode too. If `account` returns `None`, the request gets 401.
     #[must_use]
     pub fn authenticate_with<A, S>(
         self,
@@ -146,16 +186,20 @@ impl WriteMeterLayer {
         Self(Admitter { auth: Some(Arc::new(auth::for_taking(state, account))), ..self.0 })
     }
 
-    /// Makes the status and the body of a refusal, in place of the AT Protocol's JSON.
+    /// Answers refusals in your own error format, in place of the AT Protocol's JSON.
     ///
     /// ```
     /// # use didbot_serve::write_meter::{Config, Refusal, WriteMeter};
     /// # let meter = WriteMeter::new(&Config::default())?;
-    /// let layer = meter.layer().on_refusal(|refusal: &Refusal| (refusal.status(), refusal.to_string()));
+    /// let layer = meter.layer().on_refusal(|refusal| (refusal.status(), refusal.to_string()));
     /// # Ok::<(), didbot_serve::write_meter::ConfigError>(())
     /// ```
     ///
-    /// The layer still adds `Retry-After` and its other headers. With or without this, the
+    /// `respond` gets every [kind](crate::write_meter::RefusalKind) of refusal, but not your
+    /// extractor's rejections. Keep [`Refusal::status`] if you can, because clients wait and retry
+    /// on a 429.
+    ///
+    /// The layer still adds `Retry-After` and its other headers. With or without this option, the
     /// response's extensions hold the [`Refusal`].
     #[must_use]
     pub fn on_refusal<R: IntoResponse>(
@@ -166,17 +210,22 @@ impl WriteMeterLayer {
         Self(Admitter { on_refusal: Some(Arc::new(respond)), ..self.0 })
     }
 
-    /// A service that tells callers their budget, to mount at a path of your choice. It finds the
-    /// account as this layer does.
+    /// A service that tells callers their [`Budget`](crate::write_meter::Budget) as JSON, to mount
+    /// at a path of your choice.
     ///
     /// ```
     /// # use didbot_serve::write_meter::{Config, WriteMeter};
     /// use axum::{Router, routing::get_service};
     ///
     /// let layer = WriteMeter::new(&Config::default())?.layer();
-    /// let app: Router = Router::new().route("/v1/usage", get_service(layer.budget_service())).layer(layer);
+    /// let usage = get_service(layer.budget_service());
+    /// let app: Router = Router::new().route("/v1/usage", usage).layer(layer);
     /// # Ok::<(), didbot_serve::write_meter::ConfigError>(())
     /// ```
+    ///
+    /// It finds the account as this layer does, so call it after
+    /// [`authenticate_with`](Self::authenticate_with). The extractor's rejection is the response. A
+    /// caller who is let through with no account is told the defaults.
     pub fn budget_service(&self) -> BudgetService {
         BudgetService(self.0.clone())
     }
