@@ -14,8 +14,14 @@ struct ServeReadme;
 #[doc = include_str!("../docs/config.md")]
 struct Config;
 
+#[doc = include_str!("../docs/grpc.md")]
+struct Grpc;
+
 #[doc = include_str!("../docs/pacing.md")]
 struct Pacing;
+
+#[doc = include_str!("../docs/recipes.md")]
+struct Recipes;
 
 #[doc = include_str!("../docs/rest-api.md")]
 struct RestApi;
@@ -25,3 +31,6 @@ struct Shadow;
 
 #[doc = include_str!("../docs/store.md")]
 struct Store;
+
+#[doc = include_str!("../docs/testing.md")]
+struct Testing;

@@ -4,6 +4,7 @@
 
 mod harness;
 
+mod apps;
 mod auth;
 mod axum_paths;
 mod bodies;

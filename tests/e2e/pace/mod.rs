@@ -3,7 +3,7 @@
 mod chat_bot;
 mod import;
 mod import_pds;
-mod middleware;
+pub mod middleware;
 mod other_servers;
 mod property;
 mod python;
@@ -18,7 +18,7 @@ use didbot_serve::write_meter::{Account, Clock, Config, Refusal, WriteMeter};
 
 /// One account of a meter that follows tokio's clock.
 #[derive(Clone)]
-struct Server {
+pub struct Server {
     meter: WriteMeter,
     account: Account,
 }

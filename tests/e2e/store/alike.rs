@@ -15,7 +15,10 @@ use crate::{
 };
 
 /// The topics whose meters come from the harness.
-const SUITE: [&str; 16] = [
+const SUITE: [&str; 19] = [
+    "apps::extractor::",
+    "apps::grpc::",
+    "apps::uploads::",
     "auth::",
     "bodies::",
     "buckets::",

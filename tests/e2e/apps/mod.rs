@@ -1,0 +1,7 @@
+//! The layer in apps that are no PDS.
+
+mod cors;
+mod extractor;
+mod grpc;
+mod saas;
+mod uploads;
