@@ -31,6 +31,7 @@ pub(super) struct Attempt<'a> {
 
 impl Decider {
     /// Spends one of the account's `[calls]`, whatever becomes of this call.
+    #[inline]
     pub(super) fn begin<'a>(
         &'a self,
         account: &'a Account,
@@ -38,14 +39,10 @@ impl Decider {
         call: &Call,
     ) -> Attempt<'a> {
         let payer = self.policy.payer(account);
-        let mut attempt = Attempt { payer, route, in_flight: None, exceeded: None };
-        if let Some(calls) = self.calls_of(&payer) {
-            match calls.enter(&payer, call) {
-                Ok(in_flight) => attempt.in_flight = in_flight,
-                Err(exceeded) => attempt.exceeded = Some(exceeded),
-            }
+        match self.calls_of(&payer).map_or(Ok(None), |calls| calls.enter(&payer, call)) {
+            Ok(in_flight) => Attempt { payer, route, in_flight, exceeded: None },
+            Err(exceeded) => Attempt { payer, route, in_flight: None, exceeded: Some(exceeded) },
         }
-        attempt
     }
 
     /// Checks that some wait could make the call fit, so that a hopeless body need not be read.
@@ -80,6 +77,7 @@ impl Decider {
 
     /// Reports a decision to the hook, the log and the metrics. In shadow mode a refusal then
     /// becomes a permit.
+    #[inline]
     pub(super) fn conclude(
         &self,
         account: Option<&Account>,

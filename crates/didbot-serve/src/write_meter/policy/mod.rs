@@ -71,6 +71,7 @@ impl Policy {
         Self { rules, secret, limits, plans, by_route }
     }
 
+    #[inline]
     pub(super) fn payer<'a>(&'a self, account: &'a Account) -> Payer<'a> {
         let key = self.secret.account(account.as_str());
         Payer { account, key, plan: self.plans.of(key, account.plan()) }
@@ -84,6 +85,7 @@ impl Policy {
     ///
     /// A charge of no ops or no bytes is kept, since settling may raise it. It waits only while its
     /// limit is in debt, or while a shared bucket holds less than the account must leave.
+    #[inline]
     pub(super) fn resolve<'a>(
         &self,
         payer: &Payer<'a>,
@@ -108,6 +110,7 @@ impl Policy {
 }
 
 /// Checks that some wait could make a call fit its route and all its limits.
+#[inline]
 pub(super) fn check_size(
     payer: &Payer<'_>,
     route: &Route,

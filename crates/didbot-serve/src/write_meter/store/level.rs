@@ -35,6 +35,7 @@ impl Level<'_> {
     }
 
     /// How long until it can pay `amount`, or `None` if it can now.
+    #[inline]
     pub(super) fn wait(self, amount: u64) -> Option<Micros> {
         match self {
             Self::Bucket { rate, deficit } => rate.time_until(deficit, amount),

@@ -2,12 +2,15 @@
 
 use std::{mem, num::NonZeroU16, sync::Arc};
 
-use didbot_budget::internal::{Bucket, Micros};
+use didbot_budget::internal::{Bucket, Micros, Rate};
 
-use super::{bucket::BucketState, counter::Counter};
+use super::{
+    bucket::BucketState,
+    counter::{Counter, Mark},
+};
 use crate::write_meter::{
     key::Key,
-    policy::{BYTES, Limit, LimitId, OPS},
+    policy::{BYTES, Kind, Limit, LimitId, OPS},
     table::Scopes,
 };
 
@@ -33,9 +36,36 @@ pub(super) struct Unpacked {
 type Counters = Vec<(LimitId, Counter)>;
 
 impl AccountState {
+    /// The bucket of a limit, if it is packed and has the limit's figures. Unpacking it instead would
+    /// add a third to the time of a decision.
+    #[inline]
+    pub(super) fn packed<'a>(&mut self, limit: &'a Limit) -> Option<(&mut PackedBucket, &'a Rate)> {
+        let (Self::Packed(buckets), Kind::Bucket(rate)) = (self, &limit.kind) else { return None };
+        Some((buckets.get_mut(limit.position).filter(|it| it.limit() == limit.id)?, rate))
+    }
+
     /// Hands `change` the counter of a limit, once that has the limit's figures. A new counter is
     /// kept only if something is spent of it.
+    #[inline]
     pub(super) fn update<R>(
+        &mut self,
+        limits: &Limits,
+        limit: &Limit,
+        scope: Option<Key>,
+        now: Micros,
+        change: impl FnOnce(&mut Counter) -> R,
+    ) -> R {
+        if let (Self::Unpacked(unpacked), None) = (&mut *self, scope)
+            && let Some(found) = unpacked.scopes.unscoped.iter_mut().find(|it| it.0 == limit.id)
+        {
+            return change(&mut found.1);
+        }
+        self.find_and_update(limits, limit, scope, now, change)
+    }
+
+    /// The rest of [`update`](Self::update): the counter is packed, scoped, new or of other figures.
+    #[inline(never)]
+    fn find_and_update<R>(
         &mut self,
         limits: &Limits,
         limit: &Limit,
@@ -165,17 +195,33 @@ pub(super) struct PackedBucket {
 impl PackedBucket {
     fn new(limit: LimitId, counter: &Counter) -> Option<Self> {
         let Counter::Bucket(BucketState { bucket, history: None }) = counter else { return None };
-        Some(Self {
-            low: bucket.full_at as u64,
-            high: (bucket.full_at >> 64).try_into().ok()?,
-            limit: NonZeroU16::MIN.checked_add(limit.try_into().ok()?)?,
-        })
+        let limit = NonZeroU16::MIN.checked_add(limit.try_into().ok()?)?;
+        Self { low: 0, high: 0, limit }.with(*bucket)
+    }
+
+    fn with(self, Bucket { full_at }: Bucket) -> Option<Self> {
+        Some(Self { low: full_at as u64, high: (full_at >> 64).try_into().ok()?, ..self })
+    }
+
+    fn limit(self) -> LimitId {
+        LimitId::from(self.limit.get() - 1)
+    }
+
+    pub(super) fn bucket(self) -> Bucket {
+        Bucket { full_at: u128::from(self.high) << 64 | u128::from(self.low) }
+    }
+
+    /// Spends `amount`, unless the bucket would then no longer fit.
+    #[inline]
+    pub(super) fn charge(&mut self, rate: &Rate, now: Micros, amount: u64) -> Option<Mark> {
+        let mut state = BucketState { bucket: self.bucket(), history: None };
+        let mark = state.charge(rate, now, amount);
+        *self = self.with(state.bucket)?;
+        Some(Mark::Bucket(mark))
     }
 
     fn unpack(self) -> (LimitId, Counter) {
-        let Self { low, high, limit } = self;
-        let bucket = Bucket { full_at: u128::from(high) << 64 | u128::from(low) };
-        (LimitId::from(limit.get() - 1), Counter::Bucket(BucketState { bucket, history: None }))
+        (self.limit(), Counter::Bucket(BucketState { bucket: self.bucket(), history: None }))
     }
 }
 

@@ -51,6 +51,7 @@ pub(super) struct Mark {
 }
 
 impl BucketState {
+    #[inline]
     pub(super) fn charge(&mut self, rate: &Rate, now: Micros, amount: u64) -> Mark {
         let (mut refunded, mut epoch) = (0, 0);
         if let Some(history) = &mut self.history {
