@@ -35,7 +35,7 @@ pub fn run() {
 }
 
 /// The nanoseconds that a decision takes its thread.
-fn round(limiter: &impl Limiter, traffic: &[String], threads: usize) -> f64 {
+pub fn round(limiter: &impl Limiter, traffic: &[String], threads: usize) -> f64 {
     let share = traffic.len() / threads;
     let elapsed = nanos(|| {
         thread::scope(|scope| {

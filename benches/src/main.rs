@@ -10,6 +10,7 @@ mod harness;
 mod journal;
 mod layer;
 mod limiters;
+mod limits;
 mod pace;
 mod proxy;
 mod rules;
@@ -24,6 +25,7 @@ const TOPICS: &[(&str, fn())] = &[
     ("layer", layer::run),
     ("batch", batch::run),
     ("rules", rules::run),
+    ("limits", limits::run),
     ("pace", pace::run),
     ("proxy", proxy::run),
     ("journal", journal::run),
