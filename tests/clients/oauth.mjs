@@ -9,7 +9,8 @@ import { SignJWT, exportJWK, generateKeyPair } from 'jose'
 const { publicUrl, accounts } = JSON.parse(process.env.PDS)
 const [{ did, handle, password, accessJwt }] = accounts
 const scope = 'atproto transition:generic'
-const redirect_uri = 'http://127.0.0.1/callback'
+const redirect_uri = `http://127.0.0.1/${process.env.APP ?? 'callback'}`
+// A client on loopback is named by its own settings, so another redirect makes another app.
 const client_id = `http://localhost?${new URLSearchParams({ redirect_uri, scope })}`
 
 const sha256 = (data) => createHash('sha256').update(data).digest('base64url')

@@ -3,6 +3,8 @@
 use didbot_budget::internal::{Findings, Route, Rules};
 use didbot_config::internal::Settings;
 
+use crate::identity::APP_SCOPE;
+
 /// The PDS's procedures that take no access token, in lower case. A name that ends in a dot is a prefix.
 const WITHOUT_ACCOUNT: [&str; 11] = [
     "com.atproto.admin.",
@@ -17,9 +19,6 @@ const WITHOUT_ACCOUNT: [&str; 11] = [
     "com.atproto.server.reservesigningkey",
     "com.atproto.server.resetpassword",
 ];
-
-/// The scope that the proxy gives an account.
-const APP_SCOPE: &str = "app";
 
 /// Unless the config is known to be the proxy's, it is warned only of what looks meant for a PDS.
 pub(crate) fn warnings(settings: &Settings, is_for_proxy: bool) -> Findings {

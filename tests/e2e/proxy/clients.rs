@@ -75,3 +75,25 @@ fn the_firehose_exports_imports_preflights_and_the_pdss_own_429_pass_unchanged()
     assert_eq!(seen["import"]["status"], 200);
     assert!(seen["import"]["bytes"].as_u64().unwrap() > 1_000_000, "it is over max_body_bytes");
 }
+
+#[tokio::test]
+#[ignore = "needs the PDS"]
+async fn an_oauth_app_spends_its_own_bucket_whichever_token_it_has_and_no_other_apps() {
+    let window =
+        "windows.apps = { scope = 'app', routes = ['createRecord'], limit = 1, period = '1d' }";
+    let (pds, proxy) = Pds::behind_proxy(&frozen(10, window), &[("ACCOUNTS", "1")]);
+    let sign_in_and_write = |app| {
+        let seen = pds.run_script("oauth.mjs", &[("APP", app)]);
+        seen["nonceRound"]["answers"].as_array().unwrap().last().unwrap().clone()
+    };
+    assert_eq!(
+        ["one", "one", "other"].map(sign_in_and_write),
+        ["200", "429 RateLimitExceeded", "200"]
+    );
+
+    // A password session is no app's.
+    let account = &pds.accounts[0];
+    for _ in 0..2 {
+        assert_eq!(json_of(call(&proxy.url, CREATE, account, &note(account, ""))).await.0, 200);
+    }
+}

@@ -5,9 +5,12 @@ use std::{env, fs};
 use anyhow::{Context, ensure};
 use didbot_serve::write_meter::Account;
 use hmac::{Hmac, KeyInit, Mac};
-use sha2::Sha256;
+use sha2::{Digest, Sha256};
 
-use super::{Rejection, Scheme, did_account, jwt::Jwt, signatures::Signatures};
+use super::{APP_SCOPE, Rejection, Scheme, did_account, jwt::Jwt, signatures::Signatures};
+
+/// An app picks its own `client_id`, and the journal keeps it with each call. A longer one is hashed.
+const MAX_APP_BYTES: usize = 256;
 
 /// The PDS's `PDS_JWT_SECRET`. It has no `Debug`, so it cannot be logged.
 pub(crate) struct Secret {
@@ -63,5 +66,14 @@ pub(super) fn verify(
     if jwt.claims.cnf.is_some() != (scheme == Scheme::Dpop) {
         return Err(Rejection::WrongScheme(scheme));
     }
-    did_account(&jwt.claims.sub).ok_or(Rejection::Invalid(scheme))
+    let account = did_account(&jwt.claims.sub).ok_or(Rejection::Invalid(scheme))?;
+    Ok(match &*jwt.claims.client_id {
+        "" => account,
+        app if app.len() > MAX_APP_BYTES => account.with_scope(APP_SCOPE, hex_digest(app)),
+        app => account.with_scope(APP_SCOPE, app),
+    })
+}
+
+fn hex_digest(text: &str) -> String {
+    Sha256::digest(text).iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -28,6 +28,9 @@ pub(super) struct Claims<'a> {
     pub(super) sub: Cow<'a, str>,
     #[serde(borrow, default)]
     pub(super) iss: Cow<'a, str>,
+    /// The app that an OAuth token was issued to.
+    #[serde(borrow, default)]
+    pub(super) client_id: Cow<'a, str>,
     pub(super) exp: Option<f64>,
     /// The one method that a service token is good for.
     pub(super) lxm: Option<String>,

@@ -28,6 +28,9 @@ pub(crate) use self::{access::Secret, rejection::Rejection, signatures::Verdict}
 use self::{jwt::Jwt, keys::Keys};
 use crate::upstream::Upstream;
 
+/// The only scope that the proxy gives an account. Its value is an OAuth token's `client_id`.
+pub(crate) const APP_SCOPE: &str = "app";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scheme {
     Bearer,

@@ -48,6 +48,20 @@ fn an_access_token_names_its_account_until_the_second_it_expires() {
 }
 
 #[test]
+fn an_oauth_tokens_client_is_its_app_and_a_long_one_is_hashed() {
+    let app_of = |client_id: &str| {
+        let claims = json!({ "sub": "did:plc:alice", "cnf": {}, "client_id": client_id });
+        let (token, mut buffer) = (token(ACCESS, &claims.to_string(), hs256), Vec::new());
+        let jwt = Jwt::parse(&token, &mut buffer).unwrap();
+        let account = access::verify(&jwt, 0.0, Scheme::Dpop, &Secret::new(SECRET).unwrap());
+        account.unwrap().scope(APP_SCOPE).unwrap().to_vec()
+    };
+    assert_eq!(app_of("https://app.example/client.json"), b"https://app.example/client.json");
+    let [one, other] = ["1", "2"].map(|end| app_of(&("a".repeat(256) + end)));
+    assert!(one != other && one.len() == 64);
+}
+
+#[test]
 fn a_token_that_could_be_read_two_ways_names_no_account() {
     let twice = r#"{"sub":"did:plc:alice","s\u0075b":"did:plc:bob"}"#;
     assert_eq!(account_at(0.0, &token(ACCESS, twice, hs256)), None);
