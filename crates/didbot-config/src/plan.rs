@@ -9,6 +9,10 @@ use crate::{
     settings::{Settings, largest_body},
 };
 
+/// A record arrives as JSON and is logged as CBOR, where it can be this many times as large. A byte
+/// that is not UTF-8 becomes the three of U+FFFD, and the number `5e9,` becomes nine bytes.
+const MAX_RECORD_GROWTH: u64 = 3;
+
 /// What one account that writes flat out can do. These are estimates for people, hence the floats.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -56,9 +60,11 @@ impl Settings {
         };
 
         let per_op = self.log_bytes_per_op;
-        let max_log = ops.in_an_hour.saturating_mul(per_op).saturating_add(records.in_an_hour);
-        let burst_log = ops.burst * per_op as f64 + records.burst;
-        let sustained_log = ops.per_hour * per_op as f64 + records.per_hour;
+        let per_byte = if self.rules.spec().builtin_routes { MAX_RECORD_GROWTH } else { 1 };
+        let of_records = records.in_an_hour.saturating_mul(per_byte);
+        let max_log = ops.in_an_hour.saturating_mul(per_op).saturating_add(of_records);
+        let burst_log = ops.burst * per_op as f64 + records.burst * per_byte as f64;
+        let sustained_log = ops.per_hour * per_op as f64 + records.per_hour * per_byte as f64;
         let checkpoint = self.checkpoint_log_bytes as f64;
         let largest = largest_body(&self.rules);
         CapacityPlan {
@@ -149,12 +155,13 @@ mod tests {
             plan(&format!("{capacity}\n{toml}")).max_log_bytes_in_an_hour - 4_600 * 4_096
         };
         let bucket = "[buckets.records]\nunit = 'bytes'\nper_hour = '8 MiB'\nburst = '2 MiB'\n";
-        assert_eq!(log(""), 72 << 20);
-        assert_eq!(log(bucket), 10 << 20);
+        assert_eq!(log(""), 3 * (72 << 20));
+        assert_eq!(log(bucket), 3 * (10 << 20));
+        assert_eq!(log("meter.builtin_routes = false\nroutes.send.path = '/send'"), 72 << 20);
         let routes = "routes = ['createRecord', 'putRecord', 'applyWrites']";
-        assert_eq!(log(&format!("{bucket}{routes}")), 10 << 20);
+        assert_eq!(log(&format!("{bucket}{routes}")), 3 * (10 << 20));
         for hole in ["routes = ['createRecord', 'putRecord']", "scope = 'app'"] {
-            assert_eq!(log(&format!("{bucket}{hole}")), 72 << 20, "{hole}");
+            assert_eq!(log(&format!("{bucket}{hole}")), 3 * (72 << 20), "{hole}");
         }
     }
 
