@@ -26,6 +26,13 @@ pub fn init(env: &str) -> (i32, String, String) {
     (output.status.code().unwrap(), out, err)
 }
 
+/// What it prints for the stock install, in `mode`, with a folder and a port that a test may use.
+pub fn recommended(mode: &str) -> String {
+    let (_, config, _) = init(&pds_env(""));
+    let config = config.replace("mode = \"shadow\"", &format!("mode = \"{mode}\""));
+    config.replace("/var/lib/didbot-meter", "state").replace(":3002", ":0")
+}
+
 fn as_json(config: &str) -> Value {
     serde_json::to_value(config.parse::<toml::Table>().unwrap()).unwrap()
 }

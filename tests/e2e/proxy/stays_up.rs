@@ -47,6 +47,7 @@ async fn no_stalled_caller_holds_the_exit_for_five_seconds() {
     let start = Instant::now();
     proxy.process.terminate();
     assert!(exit_of(&mut proxy.process).await);
+    println!("it exited after {:?}", start.elapsed());
     assert!(start.elapsed() < Duration::from_secs(5), "{:?}", start.elapsed());
 }
 

@@ -28,7 +28,8 @@ const DECODERS_PER_ACCOUNT: usize = 2;
 /// A small body is received whole and then has a decoder that no slow caller can hold.
 const SMALL_BROTLI_BYTES: u64 = 64 * 1024;
 const SMALL_BROTLI_DECODERS: usize = 1;
-const LARGE_BROTLI_DECODERS: usize = DECODERS_PER_ACCOUNT + 1;
+/// An account has one at a time, so it cannot hold them all.
+const LARGE_BROTLI_DECODERS: usize = 2;
 const CHUNK_BYTES: usize = 32 * 1024;
 
 #[derive(Clone, Copy)]
@@ -71,6 +72,7 @@ pub(super) struct Decoders {
     of_account: KeyedSemaphore,
     small_brotli: Semaphore,
     large_brotli: Semaphore,
+    large_brotli_of_account: KeyedSemaphore,
     /// Ends a body that the meter does not limit: in shadow mode, or on a route that counts no bytes.
     max_decoded_bytes: u64,
 }
@@ -81,6 +83,7 @@ impl Decoders {
             of_account: KeyedSemaphore::new(DECODERS_PER_ACCOUNT),
             small_brotli: Semaphore::new(SMALL_BROTLI_DECODERS),
             large_brotli: Semaphore::new(LARGE_BROTLI_DECODERS),
+            large_brotli_of_account: KeyedSemaphore::new(1),
             max_decoded_bytes,
         }
     }
@@ -102,8 +105,8 @@ impl Decoders {
         let (chunks, decoded) = mpsc::channel(1);
         let mut answer = pin!(handle(Request::from_parts(head, body_of(decoded))));
         let decode = async {
-            let _permit = self.of_account.acquire(account).await;
-            if let Err(error) = self.decode(encoding, raw, &chunks).await {
+            let _permit = self.of_account.acquire(account.clone()).await;
+            if let Err(error) = self.decode(account, encoding, raw, &chunks).await {
                 chunks.send(Err(error)).await.ok();
             }
         };
@@ -118,19 +121,23 @@ impl Decoders {
     /// Sends the decoded chunks, and then an empty one.
     async fn decode(
         &self,
+        account: Account,
         encoding: Encoding,
         raw: Body,
         chunks: &mpsc::Sender<io::Result<Bytes>>,
     ) -> io::Result<()> {
         let mut raw = StreamReader::new(raw.into_data_stream().map_err(io::Error::other));
         let mut start = Vec::new();
-        let _permit = if let Encoding::Brotli = encoding {
+        let (_of_account, _of_all);
+        if let Encoding::Brotli = encoding {
             (&mut raw).take(SMALL_BROTLI_BYTES + 1).read_to_end(&mut start).await?;
-            let is_small = start.len() as u64 <= SMALL_BROTLI_BYTES;
-            if is_small { &self.small_brotli } else { &self.large_brotli }.acquire().await.ok()
-        } else {
-            None
-        };
+            if start.len() as u64 <= SMALL_BROTLI_BYTES {
+                _of_all = self.small_brotli.acquire().await;
+            } else {
+                _of_account = self.large_brotli_of_account.acquire(account).await;
+                _of_all = self.large_brotli.acquire().await;
+            }
+        }
 
         let mut decoder = encoding.decoder(start.as_slice().chain(raw));
         let (mut buffer, mut total) = (vec![0; CHUNK_BYTES], 0);

@@ -1,15 +1,26 @@
-//! Many accounts at once, with the config of `init`, in a process that is capped at 1 GiB.
+//! Many accounts at once, with the configs of `init`, in a process that is capped at 1 GiB.
 
 use futures_util::{StreamExt, future::join_all};
+use sha2::{Digest, Sha256};
 use tokio::{io::AsyncWriteExt, net::TcpStream};
 
 use super::*;
 
 const ACCOUNTS: usize = 40;
 
-async fn capped_proxy() -> Program {
+/// Each config, and the environment that it runs in. A limit of 300 MiB for a blob leaves room for
+/// little else, so that config needs the variable of the manual's systemd unit.
+fn setups() -> [(String, Option<(&'static str, &'static str)>); 3] {
+    let of_unit = Some(("MALLOC_MMAP_THRESHOLD_", "65536"));
+    let [enforced, shadow] = ["enforce", "shadow"].map(init::recommended);
+    [(stock_config(""), None), (enforced, of_unit), (shadow, of_unit)]
+}
+
+async fn capped_proxy(config: &str, variable: Option<(&str, &str)>) -> Program {
     let sink = async |body: axum::body::Body| body.into_data_stream().count().await.to_string();
-    under_ulimit(&format!("-d {}", 1 << 20), &stock_config(""), Router::new().fallback(sink)).await
+    let mut command = command_under_ulimit(&format!("-d {}", 1 << 20));
+    command.envs(variable);
+    Program::serve_with(command, config, &stand_in(Router::new().fallback(sink)).await)
 }
 
 /// Sends each of the accounts' uploads. `start` is the start of a chunked body that never ends.
@@ -42,22 +53,43 @@ async fn small_writes_pass(proxy: &Program, encodings: &[&str]) {
 
 #[tokio::test]
 async fn forty_accounts_that_send_a_few_bytes_of_brotli_take_under_400_mib() {
-    let proxy = capped_proxy().await;
-    let mut giants = Vec::new();
-    for n in 0..ACCOUNTS {
-        let len = wire::BROTLI_GIANT.len();
-        let head = wire::head(UPLOAD, &format!("did:plc:{n}"), "content-encoding: br\r\n", len);
-        giants.push(wire::send(&proxy.url, &[head.as_bytes(), wire::BROTLI_GIANT]).await);
+    for (config, variable) in setups() {
+        let proxy = capped_proxy(&config, variable).await;
+        let mut giants = Vec::new();
+        for n in 0..ACCOUNTS {
+            let len = wire::BROTLI_GIANT.len();
+            let head = wire::head(UPLOAD, &format!("did:plc:{n}"), "content-encoding: br\r\n", len);
+            giants.push(wire::send(&proxy.url, &[head.as_bytes(), wire::BROTLI_GIANT]).await);
+        }
+        small_writes_pass(&proxy, &["identity", "gzip"]).await;
     }
-    small_writes_pass(&proxy, &["identity", "gzip"]).await;
 }
 
 #[tokio::test]
 async fn forty_accounts_that_stall_large_bodies_take_under_400_mib() {
-    let proxy = capped_proxy().await;
-    let _plain = stall(&proxy, "identity", &vec![0; 12 << 20]).await;
-    assert!(memory(&proxy, "VmHWM") > 100 * MIB);
-    // It is too long for a small body, and fills the largest window.
-    let _brotli = stall(&proxy, "br", &[wire::BROTLI_GIANT, &[0; 70_000]].concat()).await;
-    small_writes_pass(&proxy, &["identity", "gzip", "br"]).await;
+    for (config, variable) in setups() {
+        let proxy = capped_proxy(&config, variable).await;
+        let _plain = stall(&proxy, "identity", &vec![0; 12 << 20]).await;
+        assert!(memory(&proxy, "VmHWM") > 100 * MIB);
+        // It is too long for a small body, and fills the largest window.
+        let _brotli = stall(&proxy, "br", &[wire::BROTLI_GIANT, &[0; 70_000]].concat()).await;
+        small_writes_pass(&proxy, &["identity", "gzip", "br"]).await;
+    }
+}
+
+#[tokio::test]
+async fn an_account_that_stalls_large_brotli_bodies_leaves_a_decoder_for_another() {
+    let proxy = in_front_of(echo(), &stock_config("")).await;
+    let noise = (0..4_000_u32).flat_map(|n| Sha256::digest(n.to_le_bytes()));
+    let large = wire::encode("br", &Vec::from_iter(noise));
+    let head = |did| wire::head(UPLOAD, did, "content-encoding: br\r\n", large.len());
+
+    let mut stalled = Vec::new();
+    for _ in 0..4 {
+        stalled.push(wire::send(&proxy.url, &[head(ALICE).as_bytes(), &large[..100_000]]).await);
+    }
+    for _ in 0..3 {
+        let upload = wire::send(&proxy.url, &[head("did:plc:bob").as_bytes(), &large]).await;
+        assert_eq!(wire::status(upload).await, Some(200));
+    }
 }

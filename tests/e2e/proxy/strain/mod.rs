@@ -28,11 +28,15 @@ fn workers() -> usize {
     thread::available_parallelism().unwrap().get()
 }
 
-async fn under_ulimit(limit: &str, config: &str, app: Router) -> Program {
+fn command_under_ulimit(limit: &str) -> Command {
     let mut command = Command::new("sh");
     command.arg("-c").arg(format!(r#"ulimit {limit} && exec "$0" "$@""#));
     command.arg(Program::command().get_program());
-    Program::serve_with(command, config, &stand_in(app).await)
+    command
+}
+
+async fn under_ulimit(limit: &str, config: &str, app: Router) -> Program {
+    Program::serve_with(command_under_ulimit(limit), config, &stand_in(app).await)
 }
 
 /// In bytes: `VmRSS` is what it holds now, and `VmHWM` the most that it has held.
