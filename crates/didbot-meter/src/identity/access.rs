@@ -7,8 +7,14 @@ use didbot_serve::write_meter::Account;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
 
-use super::{APP_SCOPE, Rejection, Scheme, did_account, jwt::Jwt, signatures::Signatures};
+use super::{
+    jwt::{Jwt, did_account},
+    rejection::{Rejection, Scheme},
+    signatures::Signatures,
+};
 
+/// The only scope that the proxy gives an account. Its value is an OAuth token's `client_id`.
+pub(crate) const APP_SCOPE: &str = "app";
 /// An app picks its own `client_id`, and the journal keeps it with each call. A longer one is hashed.
 const MAX_APP_BYTES: usize = 256;
 

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use didbot_serve::write_meter::Account;
 use serde::{Deserialize, de::IgnoredAny};
 
 pub(super) struct Jwt<'a> {
@@ -62,4 +63,9 @@ impl<'a> Jwt<'a> {
     pub(super) fn is_expired(&self, now: f64) -> bool {
         self.claims.exp.is_some_and(|exp| exp <= now)
     }
+}
+
+/// The account that a claim names, if it is a DID.
+pub(super) fn did_account(did: &str) -> Option<Account> {
+    did.starts_with("did:").then(|| did.parse().ok())?
 }

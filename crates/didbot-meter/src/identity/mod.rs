@@ -24,18 +24,13 @@ use axum_core::extract::FromRequestParts;
 use didbot_serve::write_meter::Account;
 use http::{header::AUTHORIZATION, request::Parts};
 
-pub(crate) use self::{access::Secret, rejection::Rejection, signatures::Verdict};
-use self::{jwt::Jwt, keys::Keys};
+pub(crate) use self::{
+    access::{APP_SCOPE, Secret},
+    rejection::Rejection,
+    signatures::Verdict,
+};
+use self::{jwt::Jwt, keys::Keys, rejection::Scheme};
 use crate::upstream::Upstream;
-
-/// The only scope that the proxy gives an account. Its value is an OAuth token's `client_id`.
-pub(crate) const APP_SCOPE: &str = "app";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Scheme {
-    Bearer,
-    Dpop,
-}
 
 pub(crate) struct Identity {
     secret: Secret,
@@ -116,8 +111,4 @@ fn credentials(request: &Parts) -> Result<(Scheme, &str), Rejection> {
     } else {
         Err(Rejection::MalformedHeader)
     }
-}
-
-fn did_account(did: &str) -> Option<Account> {
-    did.starts_with("did:").then(|| did.parse().ok())?
 }

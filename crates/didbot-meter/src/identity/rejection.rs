@@ -7,13 +7,20 @@ use http::{
     header::{ACCESS_CONTROL_EXPOSE_HEADERS, WWW_AUTHENTICATE},
 };
 
-use super::Scheme::{self, Bearer, Dpop};
+use self::Scheme::{Bearer, Dpop};
 use crate::{answer, upstream::Failure};
 
 const DPOP_CHALLENGE: &str = concat!(
     r#"DPoP algs="RS256 RS384 RS512 PS256 PS384 PS512 ES256 ES256K ES384 ES512", "#,
     r#"error="invalid_token""#,
 );
+
+/// The scheme of an `Authorization` header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scheme {
+    Bearer,
+    Dpop,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Rejection {

@@ -3,7 +3,11 @@
 use didbot_serve::write_meter::Account;
 use http::request::Parts;
 
-use super::{Rejection, did_account, jwt::Jwt, keys::Keys};
+use super::{
+    jwt::{Jwt, did_account},
+    keys::Keys,
+    rejection::Rejection,
+};
 use crate::upstream::Upstream;
 
 /// The checks come in the PDS's order and have its names. The audience is left to the PDS, which
