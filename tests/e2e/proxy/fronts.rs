@@ -16,23 +16,26 @@ use crate::harness::{
 
 const MANUAL: &str = include_str!("../../../docs/pds.md");
 
+/// The manual's code blocks in `language`.
+pub fn manual_blocks(language: &str) -> Vec<String> {
+    let blocks = MANUAL.split("```").filter_map(|it| it.strip_prefix(language)?.strip_prefix('\n'));
+    blocks.map(String::from).collect()
+}
+
 fn blocks(language: &str, proxy: &Program) -> Vec<String> {
-    let blocks =
-        MANUAL.split("```").filter_map(|block| block.strip_prefix(&format!("{language}\n")));
-    blocks
-        .map(|block| block.replace("127.0.0.1:3001", &format!("127.0.0.1:{}", proxy.port())))
-        .collect()
+    let address = format!("127.0.0.1:{}", proxy.port());
+    manual_blocks(language).iter().map(|it| it.replace("127.0.0.1:3001", &address)).collect()
 }
 
 /// A running Caddy or nginx, which is killed when dropped.
-pub struct Front {
-    pub url: String,
+struct Front {
+    url: String,
     _process: Process,
     _dir: TempDir,
 }
 
 /// Caddy, with `site` in its site block.
-pub async fn caddy(site: &str) -> Front {
+async fn caddy(site: &str) -> Front {
     let port = free_port();
     let config = format!(
         "{{\nadmin off\nlog {{\nlevel ERROR\n}}\n}}\nhttp://:{port} {{\nbind 127.0.0.1\n{site}}}\n"
@@ -130,6 +133,5 @@ async fn a_refused_95_mb_upload_reads_its_answer_behind_caddy_and_nginx() {
     let proxy = spent_proxy().await;
     refused_uploads_read_their_answers(&caddy(&blocks("caddyfile", &proxy)[0]).await.url).await;
     let [http, server] = &blocks("nginx", &proxy)[..] else { panic!() };
-    let server = server.replace("size 50m", "size 100m");
-    refused_uploads_read_their_answers(&nginx(http, &server).await.url).await;
+    refused_uploads_read_their_answers(&nginx(http, server).await.url).await;
 }

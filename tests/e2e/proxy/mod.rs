@@ -23,6 +23,7 @@ mod status;
 mod stays_up;
 #[cfg(target_os = "linux")]
 mod strain;
+mod walkthrough;
 mod wire;
 mod writes;
 
