@@ -26,11 +26,10 @@ use parking_lot::RwLock;
 use crate::{
     figures::grouped,
     history::History,
+    identity::APP_SCOPE,
     journal::{Charge, Journal, Outcome, Record, Refused},
 };
 
-/// The only scope that the proxy gives to accounts.
-const APP_SCOPE: &str = "app";
 /// What a meter's clock is set to once it follows the journal's time.
 const PRESENT: Micros = Micros::MAX;
 

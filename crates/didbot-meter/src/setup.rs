@@ -85,6 +85,11 @@ impl Setup {
         })
     }
 
+    /// A file without `[proxy]` may be for a host that has the meter built in.
+    pub(crate) fn is_for_proxy(&self) -> bool {
+        self.config.sections().proxy != ProxySection::default()
+    }
+
     /// How long the journal keeps a call.
     pub(crate) fn keep(&self) -> Micros {
         let keep = self.config.sections().proxy.keep;

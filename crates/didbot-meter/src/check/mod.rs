@@ -7,7 +7,7 @@ mod text;
 
 use std::{path::Path, process::ExitCode};
 
-use didbot_config::{Config, ConfigError, internal::ProxySection};
+use didbot_config::{Config, ConfigError};
 
 use crate::{
     output::print,
@@ -35,17 +35,12 @@ fn check(file: Option<&Path>, section: Option<&str>) -> Result<Setup, ConfigErro
     let config =
         file.map(|file| Config::load_section(file, section)).transpose()?.unwrap_or_default();
     let mut setup = Setup::new(config, Flags::default())?;
-    let mut warnings = pds_warnings::warnings(&setup.settings, is_for_proxy(&setup));
-    if is_for_proxy(&setup) {
+    let mut warnings = pds_warnings::warnings(&setup.settings, setup.is_for_proxy());
+    if setup.is_for_proxy() {
         warnings.0.extend(setup.blob_limit_warnings().0);
     }
     limits::warn(&setup.settings, &mut warnings);
     warnings.0.extend(setup.keep_warnings().0);
     setup.settings.warnings.0.extend(warnings.0);
     Ok(setup)
-}
-
-/// A file without `[proxy]` may be for a host that has the meter built in.
-fn is_for_proxy(setup: &Setup) -> bool {
-    setup.config.sections().proxy != ProxySection::default()
 }

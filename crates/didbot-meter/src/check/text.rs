@@ -52,7 +52,7 @@ pub(super) fn report(name: &str, setup: &Setup) -> String {
             "Calls that are too large ever to pass",
             too_large(settings).iter().map(oversize).collect(),
         ),
-        ("Proxy", if super::is_for_proxy(setup) { proxy(setup) } else { Rows::new() }),
+        ("Proxy", if setup.is_for_proxy() { proxy(setup) } else { Rows::new() }),
         ("Capacity plan, for one account that writes flat out", plan(settings)),
         ("Events for the relay", Relay::new(settings).map(relay).unwrap_or_default()),
     ];
