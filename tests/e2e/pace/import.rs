@@ -227,3 +227,16 @@ async fn it_goes_on_from_a_progress_file_of_the_first_release() {
     // The keys that the first release gives these two.
     assert_eq!(Value::from_iter(written), json!([["3", "3n5ltzwbokdno"], ["4", "3n5ltzwbokeno"]]));
 }
+
+#[tokio::test]
+async fn batches_fit_named_buckets_and_the_dry_run_counts_them() {
+    let follows = "buckets.follows = { collections = ['a.b.follow'], per_hour = 60, burst = 4 }";
+    let (url, _) = flaky(follows).await;
+    let text = format!("{}{}", posts(9), "{\"$type\": \"a.b.follow\"}\n".repeat(10));
+    let said = Import::new(&url, "", &text).run(&["--dry-run"]).await.unwrap();
+    assert_eq!(said, "19 records to import (0 done before): at least 6m\n");
+
+    let (url, pds) = flaky(&follows.replace("60", "360_000")).await;
+    Import::new(&url, "", &text).run(&[]).await.unwrap();
+    assert_eq!(pds.lock().unwrap().iter().map(Vec::len).collect::<Vec<_>>(), [13, 4, 2]);
+}

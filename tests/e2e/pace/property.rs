@@ -21,6 +21,29 @@ const MAX_OPS: u32 = 8;
 const MAX_BYTES: u64 = 1_000;
 
 prop_compose! {
+    /// A named bucket, or a window of amounts, that admits the largest call.
+    fn named_limit()(
+        is_bucket in any::<bool>(),
+        (counts, least) in select(&[
+            ("unit = 'ops'", MAX_OPS as u64),
+            ("collections = ['a.b.*']", MAX_OPS as u64),
+            ("unit = 'bytes'", MAX_BYTES),
+            ("unit = 'calls'\nroutes = ['free', 'dear']\nweights = { dear = 3 }", 3),
+        ][..]),
+        scope in select(&["", "", "scope = 'x'"][..]),
+        size in 100..400_u64,
+        millis in 10..5_000_u64,
+    ) -> (&'static str, String) {
+        let size = least * size / 100;
+        let (section, figures) = match is_bucket {
+            true => ("buckets", format!("burst = {size}\nper_day = {}", size * 86_400_000 / millis)),
+            false => ("windows", format!("limit = {size}\nperiod = '{millis}ms'")),
+        };
+        (section, format!("{figures}\n{counts}\n{scope}"))
+    }
+}
+
+prop_compose! {
     fn config()(
         ops in (1_000..400_000_u32, MAX_OPS..40),
         bytes in (100_000..90_000_000_u64, MAX_BYTES..6_000),
@@ -31,6 +54,7 @@ prop_compose! {
             (1..6_u32, 1..1_500_u32, option::of(select(&SCOPES[..])), subsequence(&ROUTES, 1..=4)),
             0..4,
         ),
+        named in vec(named_limit(), 0..3),
     ) -> String {
         let scope = |scope: Option<_>| scope.map_or(String::new(), |it| format!("scope = {it:?}\n"));
         // Three values of two scopes: the calls use all that max_scopes allows.
@@ -49,6 +73,9 @@ prop_compose! {
         for (index, (limit, millis, by, routes)) in windows.into_iter().enumerate() {
             let window = format!("limit = {limit}\nperiod = \"{millis}ms\"\nroutes = {routes:?}");
             writeln!(config, "[windows.w{index}]\n{window}\n{}", scope(by)).unwrap();
+        }
+        for (index, (section, keys)) in named.into_iter().enumerate() {
+            writeln!(config, "[{section}.n{index}]\n{keys}").unwrap();
         }
         config
     }
@@ -72,6 +99,7 @@ prop_compose! {
         route in select(&["applyWrites", "putRecord", "free", "dear", "undeclared"][..]),
         ops in option::of(0..=MAX_OPS),
         bytes in prop_oneof![Just(0), 0..=MAX_BYTES],
+        collection in select(&["a.b.c", "A.b.d", "a.x.y"][..]),
         values in [option::weighted(0.8, 0..3_u8), option::weighted(0.8, 0..3_u8)],
         starts in prop_oneof![Just(0), 0..20_000_u64],
         gives_up_after in option::weighted(0.15, 0..3_000_u64),
@@ -79,7 +107,7 @@ prop_compose! {
         work in 0..50_u64,
         retells in prop::bool::weighted(0.05),
     ) -> Attempt {
-        let call = Call::new(route).with_bytes(bytes);
+        let call = Call::new(route).with_bytes(bytes).with_collection(collection, ops.unwrap_or(0));
         let call = ops.into_iter().fold(call, Call::with_ops);
         let scopes = SCOPES.into_iter().zip(values).filter_map(|(name, value)| Some((name, value?)));
         let call = scopes.fold(call, |call, (name, value)| call.with_scope(name, [value]));
