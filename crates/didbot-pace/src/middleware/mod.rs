@@ -112,7 +112,8 @@ impl PaceMiddleware {
         Self { origins: Arc::default(), ..self }
     }
 
-    /// Sets how often one request is resent before its 429 is returned: 8 unless set.
+    /// Sets how often one request is resent before its 429 is returned: 8 unless set. Resends
+    /// after a shared bucket's refusal are not counted.
     #[must_use]
     pub fn with_max_resends(self, max_resends: u32) -> Self {
         Self { max_resends, ..self }
@@ -152,7 +153,7 @@ impl Middleware for PaceMiddleware {
         next: Next<'_>,
     ) -> Result<Response> {
         let origin = self.origin(&request);
-        let (mut pending, mut refusals) = (PendingSlot::new(&origin.metered.0), 0);
+        let (mut pending, mut refusals, mut resends) = (PendingSlot::new(&origin.metered.0), 0, 0);
         loop {
             origin.refresh(&request, extensions, next.clone()).await;
             let budget = origin.metered.budget();
@@ -175,7 +176,7 @@ impl Middleware for PaceMiddleware {
                 }
             };
 
-            let may_resend = refusals < self.max_resends && !request.headers().contains_key("dpop");
+            let may_resend = resends < self.max_resends && !request.headers().contains_key("dpop");
             let copy = may_resend.then(|| request.try_clone()).flatten();
             let response = next.clone().run(request, extensions).await?;
             let (status, headers, now) = (response.status(), response.headers(), SystemTime::now());
@@ -202,7 +203,10 @@ impl Middleware for PaceMiddleware {
                 return Ok(response);
             };
             pending.requeue(&call, Some(&charge));
-            (request, refusals) = (copy, refusals + 1);
+            // A shared bucket refuses an account until the others have caught up, even for hours.
+            let is_shared =
+                budget.named_limits().any(|it| it.is_shared() && Some(it.name()) == limit);
+            (request, refusals, resends) = (copy, refusals + 1, resends + u32::from(!is_shared));
         }
     }
 }

@@ -86,6 +86,9 @@ fn buckets() -> Vec<Case> {
             .budget(json!({"buckets": {"relay": shared(2)}}))
             .send([post(), post().answer(refused_by("relay", 3_000))])
             .send(post().times(4)),
+        Case::new("shared bucket: its refusals do not use up a request's resends")
+            .budget(json!({"buckets": {"relay": shared(2)}}))
+            .send([(0..9).fold(post(), |post, _| post.answer(refused_by("relay", 100_000)))]),
         Case::new("shared bucket: a long wait has the budget fetched again")
             .budget(json!({"buckets": {"relay": {"shared": true, "perHour": 6, "burst": 9, "remaining": 0}}}))
             .budget_from(100_000, json!({"buckets": {"relay": {"shared": true, "perHour": 6, "burst": 9, "remaining": 3}}}))
