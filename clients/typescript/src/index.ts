@@ -1,0 +1,5 @@
+export { PaceError } from './error.ts'
+export type { Work } from './estimate.ts'
+export { keepNewest } from './newest.ts'
+export type { PaceOptions, Wait } from './options.ts'
+export { type PacedFetch, pacedFetch } from './paced-fetch.ts'

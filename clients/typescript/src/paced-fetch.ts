@@ -1,0 +1,83 @@
+import { abortable } from './abort.ts'
+import { Account } from './account.ts'
+import { Delivery } from './delivery.ts'
+import { toCalls, type Work } from './estimate.ts'
+import { IdleMap } from './idle-map.ts'
+import { Newest, takeKey } from './newest.ts'
+import { type PaceOptions, withDefaults } from './options.ts'
+import { HeldRequest } from './request.ts'
+import { accountOf } from './tokens.ts'
+
+/** A `fetch` that waits for the server's limits. */
+export interface PacedFetch {
+  (input: string | URL | Request, init?: RequestInit): Promise<Response>
+
+  /**
+   * The least time in milliseconds that some work will take at `service`, behind the requests that
+   * wait already. `init` carries the account's credentials. Gives `undefined` if the server tells no
+   * budget, and rejects with a `PaceError` if one of the calls can never fit.
+   */
+  estimate(service: string | URL, work: Work[], init?: RequestInit): Promise<number | undefined>
+}
+
+/**
+ * Makes a `fetch` that holds each request until the server has room for it.
+ *
+ * ```ts
+ * const agent = new AtpAgent({ service, fetch: pacedFetch() })
+ * ```
+ *
+ * It learns the budget of each server and account. A server that tells none is paced by its
+ * `RateLimit-*` headers and its refusals. A request is sent again only after a 429.
+ */
+export function pacedFetch(options: PaceOptions = {}): PacedFetch {
+  const settings = withDefaults(options)
+  const accounts = new IdleMap<Account>((account) => account.isIdle)
+  const newests = new IdleMap<Newest>((newest) => newest.isIdle)
+
+  /** Runs `act` on the account of `request`, which is kept until that ends. */
+  function withAccount<T>(
+    request: HeldRequest,
+    act: (account: Account, name: string) => Promise<T>,
+  ): Promise<T> {
+    const { url, headers, signal } = request
+    signal?.throwIfAborted()
+    const name = JSON.stringify([url.origin, (settings.account ?? accountOf)(url, headers)])
+    const account = accounts.get(name) ?? new Account(settings)
+    account.active++
+    accounts.set(name, account)
+    request.token = account.tokens.note(headers)
+    return abortable(
+      signal,
+      act(account, name).finally(() => account.active--),
+    )
+  }
+
+  async function send(input: string | URL | Request, init?: RequestInit): Promise<Response> {
+    const request = new HeldRequest(input, init)
+    const key = takeKey(request)
+    return withAccount(request, (account, name) => {
+      if (key === null) return new Delivery(account, request).run()
+      const known = newests.get(name + key)
+      const newest = known && !known.isIdle ? known : new Newest(account)
+      newests.set(name + key, newest)
+      return newest.send(request)
+    })
+  }
+
+  async function estimate(service: string | URL, work: Work[], init?: RequestInit) {
+    const request = new HeldRequest(service, init)
+    return withAccount(request, (account) =>
+      account.inTurn(async () => {
+        account.markStale()
+        await account.refresh(request, true)
+        const { budget } = account.metered
+        if (!budget.isMetered) return undefined
+        const calls = work.map((part) => toCalls(budget, part))
+        return Math.ceil(account.metered.estimate(calls, performance.now()))
+      }),
+    )
+  }
+
+  return Object.assign(send, { estimate })
+}

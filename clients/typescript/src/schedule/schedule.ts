@@ -1,0 +1,218 @@
+// Decides when each call may be sent. It reads no clock and starts no timer: it is handed `now`.
+//
+// A call has a list of charges, each against one counter. It may be sent when every counter has
+// room and no earlier call waits at it. All its charges are then spent in one step. Otherwise it
+// waits at the first counter that blocks it, and holds back only the calls that need that counter.
+// The first call at a counter sets a timer, and wakes the next call when it leaves.
+
+import { Budget, type Call, type Charge } from '../budget/budget.ts'
+import type { Finish } from '../counter/counter.ts'
+import { Counters } from './counters.ts'
+import { type Caller, Queues } from './queues.ts'
+
+/**
+ * A call that needs two counters could starve: while it waits at one, later calls empty the other.
+ * Once it has been overtaken this many times in a row, it waits at both.
+ */
+const MAX_OVERTAKES = 4
+
+const NO_BUDGET = new Budget({})
+
+/** Why a call must wait. It should ask again when it is woken, or at `until`. */
+export interface Blocked {
+  limit: string
+  until: number
+  /** Whether the server may have room sooner. */
+  isEstimate: boolean
+}
+
+interface Waiter {
+  call: Call
+  charges: Charge[]
+  /** The key of every counter that has blocked it, sorted, and the same as its queue's name. */
+  blockers: string[]
+  queue: string
+  lastBlocker?: string
+  overtakes: number
+}
+
+function newWaiter(call: Call, charges: Charge[]): Waiter {
+  return { call, charges, blockers: [], queue: '', overtakes: 0 }
+}
+
+export class Schedule {
+  #budget = NO_BUDGET
+  readonly #counters: Counters
+  #queues = new Queues()
+  readonly #waiters = new Map<Caller, Waiter>()
+
+  constructor(margin: number) {
+    this.#counters = new Counters(margin)
+  }
+
+  get budget(): Budget {
+    return this.#budget
+  }
+
+  /**
+   * Spends the charges of `call` if it may be sent, and else queues it. The call may differ from
+   * the one that `caller` last asked for. If it can never fit, this throws and does not queue it.
+   */
+  ask(caller: Caller, call: Call, now: number): Finish | Blocked {
+    const known = this.#dequeue(caller)
+    try {
+      const waiter =
+        known?.call === call ? known : newWaiter(call, this.#budget.checkedCharges(call))
+      const blocker = this.#firstBlocker(caller, waiter.charges, now)
+      if (!blocker) return this.#spend(caller, waiter.charges, now)
+
+      const { key, limit, amount } = blocker.charge
+      this.#enqueue(caller, waiter, key, now)
+      const state = this.#counters.get(key, now)
+      const isEstimate =
+        state && state.pausedUntil <= now && state.counter.isEstimate?.(now, amount)
+      return { limit: limit.name, until: blocker.until, isEstimate: !!isEstimate }
+    } finally {
+      this.#queues.wake(caller)
+    }
+  }
+
+  /**
+   * Queues a call without spending anything, so that later calls stay behind it until it asks. One
+   * that can never fit is woken instead, and gets the error when it asks.
+   */
+  reserve(caller: Caller, call: Call, now: number): void {
+    let charges
+    try {
+      charges = this.#budget.checkedCharges(call)
+    } catch {
+      caller.wake()
+      return
+    }
+    const charge = this.#firstBlocker(caller, charges, now)?.charge ?? charges[0]
+    if (charge) this.#enqueue(caller, newWaiter(call, charges), charge.key, now)
+  }
+
+  /** Removes a call that no longer waits. */
+  cancel(caller: Caller): void {
+    if (this.#dequeue(caller)) this.#queues.wake()
+  }
+
+  /** Pauses the counter of `call` that a refusal named, or all of them if it named none. */
+  refused(call: Call, name: string | null, until: number, now: number): void {
+    const charges = this.#budget.charges(call)
+    const named = charges.find(({ limit }) => limit.name === name)
+    const hasOtherLimits = charges.some(
+      ({ limit }) => !['in_flight', 'RateLimit'].includes(limit.id),
+    )
+    for (const charge of charges) {
+      const { key, limit, amount } = charge
+      const state = this.#counters.getOrNew(charge, now)
+      // The server counts a refused call against `calls`, and against nothing else.
+      if (limit.id !== 'calls') state.counter.refund?.(now, amount, !!named)
+      if (!named || named === charge) {
+        state.counter.refuse({ now, until, amount, isNamed: !!named })
+        // Every call spends the in-flight counter. Unless it has a cap, pausing it would hold back
+        // calls that share no limit with this one.
+        const isUncapped = limit.rule.kind === 'inFlight' && limit.rule.cap === Infinity
+        if (!isUncapped || named || !hasOtherLimits) {
+          state.pausedUntil = Math.max(state.pausedUntil, until)
+        }
+      }
+      this.#queues.markChanged(key)
+    }
+    this.#queues.wake()
+  }
+
+  /** Changes the budget. The calls that wait get new charges, and keep their order. */
+  update(budget: Budget, now: number): void {
+    this.#counters.update(budget, now)
+    this.#budget = budget
+    this.#queues = new Queues()
+    const waiters = [...this.#waiters].sort(([a], [b]) => a.id - b.id)
+    this.#waiters.clear()
+    for (const [caller, { call }] of waiters) this.reserve(caller, call, now)
+    this.#queues.markAllChanged()
+    this.#queues.wake()
+  }
+
+  /** The least time in which every limit can admit so many of each call, behind those that wait. */
+  estimate(work: [Call, number][], now: number): number {
+    const totals = new Map<string, Charge>()
+    for (const [call, count] of work.filter(([, count]) => count > 0)) {
+      for (const charge of this.#budget.checkedCharges(call)) {
+        const amount = (totals.get(charge.key)?.amount ?? 0) + count * charge.amount
+        totals.set(charge.key, { ...charge, amount })
+      }
+    }
+    for (const { charges } of this.#waiters.values()) {
+      for (const { key, amount } of charges) {
+        const total = totals.get(key)
+        if (total) total.amount += amount
+      }
+    }
+    let time = 0
+    for (const total of totals.values()) {
+      const { counter, pausedUntil } = this.#counters.getOrNew(total, now)
+      time = Math.max(time, counter.timeFor?.(now, total.amount) ?? 0, pausedUntil - now)
+    }
+    return time
+  }
+
+  /** Whether nothing that was spent still counts. */
+  isIdle(now: number): boolean {
+    return this.#counters.isEmpty(now)
+  }
+
+  /** The first charge that cannot be spent now, and when to check it again. */
+  #firstBlocker(caller: Caller, charges: Charge[], now: number) {
+    for (const charge of charges) {
+      const first = this.#queues.first(charge.key)
+      if (first && first.id < caller.id) return { charge, until: Infinity }
+      const state = this.#counters.get(charge.key, now)
+      const until = state && Math.max(state.counter.readyAt(now, charge.amount), state.pausedUntil)
+      if (until && until > now) return { charge, until }
+    }
+    return undefined
+  }
+
+  #spend(caller: Caller, charges: Charge[], sentAt: number): Finish {
+    const finishes = new Map<string, Finish>()
+    for (const charge of charges) {
+      const state = this.#counters.getOrNew(charge, sentAt)
+      state.latestCall = Math.max(state.latestCall, caller.id)
+      const finish = state.counter.spend(sentAt, charge.amount)
+      if (finish) finishes.set(charge.key, finish)
+    }
+    return (now, told) => {
+      for (const [key, finish] of finishes) {
+        finish(now, told)
+        this.#queues.markChanged(key)
+      }
+      this.#queues.wake()
+    }
+  }
+
+  /** Has a call wait at the counter `key`. */
+  #enqueue(caller: Caller, waiter: Waiter, key: string, now: number): void {
+    if (waiter.lastBlocker !== key) {
+      const isOvertaken = (this.#counters.get(key, now)?.latestCall ?? 0) > caller.id
+      waiter.overtakes = isOvertaken ? waiter.overtakes + 1 : 0
+      waiter.lastBlocker = key
+    }
+    if (!waiter.blockers.includes(key)) {
+      waiter.blockers = [...waiter.blockers, key].sort()
+      waiter.queue = JSON.stringify(waiter.blockers)
+    }
+    const waitsAt = waiter.overtakes < MAX_OVERTAKES ? [key] : waiter.blockers
+    this.#queues.add(caller, waiter.queue, waitsAt)
+    this.#waiters.set(caller, waiter)
+  }
+
+  #dequeue(caller: Caller): Waiter | undefined {
+    const waiter = this.#waiters.get(caller)
+    this.#waiters.delete(caller)
+    if (waiter) this.#queues.delete(caller, waiter.queue)
+    return waiter
+  }
+}
