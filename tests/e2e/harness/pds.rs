@@ -90,6 +90,7 @@ pub fn json_printed_by(client: &mut Command) -> Value {
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
-fn installed() -> PathBuf {
+/// The folder that `tests/pds/install` filled.
+pub fn installed() -> PathBuf {
     std::env::var_os("DIDBOT_PDS").expect("DIDBOT_PDS names what tests/pds/install filled").into()
 }

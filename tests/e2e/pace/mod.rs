@@ -10,6 +10,7 @@ mod property;
 mod python;
 mod released;
 mod stock_pds;
+mod typescript;
 mod vectors;
 mod virtual_time;
 

@@ -39,7 +39,7 @@ impl Middleware for CountRefusals {
     }
 }
 
-fn stock_pds() -> Pds {
+pub fn stock_pds() -> Pds {
     Pds::start(&[("PDS_RATE_LIMITS_ENABLED", "true"), ("ACCOUNTS", "1")])
 }
 
