@@ -3,7 +3,7 @@ import { Account } from './account.ts'
 import { Delivery } from './delivery.ts'
 import { toCalls, type Work } from './estimate.ts'
 import { IdleMap } from './idle-map.ts'
-import { Newest, takeKey } from './newest.ts'
+import { Newest, takeMark } from './newest.ts'
 import { type PaceOptions, withDefaults } from './options.ts'
 import { HeldRequest } from './request.ts'
 import { accountOf } from './tokens.ts'
@@ -55,13 +55,12 @@ export function pacedFetch(options: PaceOptions = {}): PacedFetch {
 
   async function send(input: string | URL | Request, init?: RequestInit): Promise<Response> {
     const request = new HeldRequest(input, init)
-    const key = takeKey(request)
+    const mark = takeMark(request)
     return withAccount(request, (account, name) => {
-      if (key === null) return new Delivery(account, request).run()
-      const known = newests.get(name + key)
-      const newest = known && !known.isIdle ? known : new Newest(account)
-      newests.set(name + key, newest)
-      return newest.send(request)
+      if (!mark) return new Delivery(account, request).run()
+      const newest = newests.get(name + mark.key) ?? new Newest()
+      newests.set(name + mark.key, newest)
+      return newest.send(account, request, mark.version)
     })
   }
 

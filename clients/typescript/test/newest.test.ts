@@ -2,7 +2,7 @@ import assert from 'node:assert/strict'
 import { test } from 'node:test'
 
 import { keepNewest } from '../src/index.ts'
-import { inVirtualTime, ops, paced, range, refusal, sleep } from './harness.ts'
+import { CREATE, inVirtualTime, ops, paced, range, refusal, sleep } from './harness.ts'
 
 const CARD = { headers: keepNewest('card ✓') }
 
@@ -63,3 +63,36 @@ test('if the newest may have landed, no older one is sent over it', () =>
     await Promise.all(['old', 'new'].map((body) => assert.rejects(post(body, CARD), /lost/)))
     assert.deepEqual(log(), ['new at 10'])
   }))
+
+test('a value that its client sends again after a token refresh overwrites no newer one', async () => {
+  // A write is made at each of these times, with a token that has expired.
+  const times = [100, 102, 104, 115, 130]
+  for (const budget of [ops(2, 0), ops(20)]) {
+    for (const refreshMs of [
+      [0, 0, 0, 0, 0],
+      [50, 40, 30, 20, 0],
+      [3, 3, 3, 3, 3],
+      [5000, 0, 0, 0, 0],
+      [0, 0, 0, 0, 5000],
+    ]) {
+      await inVirtualTime(async () => {
+        const { post, sent } = paced({
+          budget,
+          answer: ({ url }) =>
+            url.endsWith('new') ? undefined : new Response('', { status: 400 }),
+        })
+        const write = async (at: number, n: number) => {
+          await sleep(at)
+          const init = { headers: keepNewest('card') }
+          const response = await post(`${n}`, init, `${CREATE}?token=old`)
+          if (response.ok) return true
+          await sleep(refreshMs[n] ?? 0)
+          return (await post(`${n}`, init, `${CREATE}?token=new`)).ok
+        }
+        assert.ok((await Promise.all(times.map(write))).every(Boolean))
+        const written = sent.filter(({ url }) => url.endsWith('new')).map(({ body }) => body)
+        assert.deepEqual([written, written.at(-1)], [written.toSorted(), '4'])
+      })
+    }
+  }
+})
