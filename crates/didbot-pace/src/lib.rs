@@ -1,11 +1,20 @@
 //! Makes a client wait before each call, so that it stays within its server's rate limits.
 //!
-//! For an HTTP client, turn on the `reqwest` feature and add `PaceMiddleware`. It does everything
-//! below for you.
+//! For an HTTP client, turn on the `reqwest` feature and add one line:
 //!
-//! For other calls, use a [`Pacer`]. It counts them with the server's own arithmetic, and gives
-//! each a [`Slot`] when the budget has room. A call can still be refused if another process spends
-//! the same account. Report that with [`Pacer::limited`].
+//! ```
+//! # #[cfg(feature = "reqwest")]
+//! let client = reqwest_middleware::ClientBuilder::new(reqwest::Client::new())
+//!     .with(didbot_pace::PaceMiddleware::new()) // this line
+//!     .build();
+//! ```
+//!
+//! The middleware asks the server for the account's [`Budget`], which lists its rate limits. If
+//! the server has none, it follows the `RateLimit-*` and `Retry-After` headers. A request can still
+//! get a 429 when another process spends the same account. It then waits and is sent again.
+//!
+//! For other calls, such as those on a WebSocket, use a [`Pacer`]. It gives each call a [`Slot`]
+//! when the budget has room. If a call is refused anyway, report that with [`Pacer::limited`].
 //!
 //! ```
 //! use didbot_pace::{Budget, Call, Pacer};

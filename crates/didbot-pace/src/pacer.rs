@@ -1,4 +1,4 @@
-//! The public face of one account's schedule.
+//! The public API of one account's schedule.
 
 use std::{fmt, future::poll_fn, sync::Arc, time::Duration};
 

@@ -45,8 +45,8 @@ const REFRESH_INTERVAL: Duration = Duration::from_mins(1);
 /// ```
 ///
 /// It fetches each server's budget, and holds each request until the budget has room for it. A
-/// request that can never fit fails with a [`PaceError`], and is not sent. A server that tells no
-/// budget is paced by its `RateLimit-*` headers and its refusals.
+/// request that can never fit fails with a [`PaceError`], and is not sent. If a server has no
+/// budget, the middleware follows its `RateLimit-*` headers and its 429s.
 ///
 /// It resends a request only after a 429, which means that the request did nothing. It returns the
 /// 429 if the body was streamed, the request carries a `DPoP` proof, or the wait is over a day.
@@ -63,7 +63,7 @@ pub struct PaceMiddleware {
 }
 
 impl PaceMiddleware {
-    /// Paces by what each server tells.
+    /// Makes a middleware that learns its limits from each server.
     pub fn new() -> Self {
         let (pacer, margin, wait_options, budget_path, origins) = Default::default();
         Self { pacer, margin, wait_options, budget_path, max_resends: 8, origins }
@@ -76,7 +76,7 @@ impl PaceMiddleware {
         Self { pacer: Some(pacer), origins: Arc::default(), ..self }
     }
 
-    /// Sets the path at which servers tell their budget: `/xrpc/_budget` unless set.
+    /// Sets the path from which the budget is fetched. The default is `/xrpc/_budget`.
     ///
     /// ```
     /// # use didbot_pace::PaceMiddleware;
@@ -112,8 +112,10 @@ impl PaceMiddleware {
         Self { origins: Arc::default(), ..self }
     }
 
-    /// Sets how often one request is resent before its 429 is returned: 8 unless set. Resends
-    /// after a shared bucket's refusal are not counted.
+    /// Sets how many times one request is resent before you get its 429. The default is 8.
+    ///
+    /// Refusals by a bucket that all accounts share are not counted, because they can go on for
+    /// hours. Use [`with_max_wait`](Self::with_max_wait) to bound those.
     #[must_use]
     pub fn with_max_resends(self, max_resends: u32) -> Self {
         Self { max_resends, ..self }
