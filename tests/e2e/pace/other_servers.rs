@@ -106,6 +106,8 @@ async fn ninety_callers_all_get_through_with_at_most_two_refusals_each() {
         (meter_with_no_budget_route(window), 60),
     ] {
         let (refusals, seconds) = crowd(router, 90).await;
+        let (total, most) = (refusals.iter().sum::<u32>(), refusals.iter().max().unwrap_or(&0));
+        println!("{total} refusals, at most {most} each, {seconds} s, least {least_seconds}");
         assert!(refusals.iter().all(|&count| count <= 2), "{refusals:?}");
         assert!(
             seconds <= least_seconds * 11 / 10,
