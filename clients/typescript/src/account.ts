@@ -3,12 +3,14 @@ import { fetchBudget } from './fetch-budget.ts'
 import type { Settings } from './options.ts'
 import type { HeldRequest } from './request.ts'
 import { Schedule } from './schedule/schedule.ts'
-import { SECOND } from './time.ts'
+import { HOUR, SECOND } from './time.ts'
 import { TimeSlice } from './time-slice.ts'
 import { Tokens } from './tokens.ts'
 
 /** The least time between two fetches, however many refusals there are. Each failure doubles it. */
 const FETCH_INTERVAL = SECOND
+/** A server that told no budget may have gained a meter since. */
+const MAX_FETCH_INTERVAL = HOUR
 
 const ignore = () => undefined
 
@@ -68,7 +70,7 @@ export class Account {
     if (last && (last.wasMetered || !isMetered())) {
       const interval = FETCH_INTERVAL * 2 ** Math.max(0, last.failures - 1)
       const isWanted = last.failures > 0 || this.#isStale
-      if (!isWanted || performance.now() - last.at < interval) return
+      if (!isWanted || performance.now() - last.at < Math.min(interval, MAX_FETCH_INTERVAL)) return
     }
     const budget = await fetchBudget(request, this.settings)
     const isGood = budget && !this.#losesTheAccount(budget)

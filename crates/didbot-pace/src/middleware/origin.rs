@@ -21,6 +21,8 @@ const MAX_BUDGET_BYTES: usize = 1 << 20;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 /// The least time between two fetches, however many refusals there are. Each failure doubles it.
 const FETCH_INTERVAL: Duration = Duration::from_secs(1);
+/// A server that told no budget may have gained a meter since.
+const MAX_FETCH_INTERVAL: Duration = Duration::from_hours(1);
 
 #[derive(Debug)]
 pub(super) struct Origin {
@@ -75,6 +77,7 @@ impl Origin {
         let mut last_fetch = self.last_fetch.lock().await;
         let is_due = last_fetch.as_ref().is_none_or(|&Fetch { at, was_metered, failures }| {
             let interval = FETCH_INTERVAL * 2u32.saturating_pow(failures.saturating_sub(1));
+            let interval = interval.min(MAX_FETCH_INTERVAL);
             let is_wanted = failures > 0 || self.is_stale.load(Ordering::Relaxed);
             (!was_metered && is_metered()) || (is_wanted && at.elapsed() >= interval)
         });

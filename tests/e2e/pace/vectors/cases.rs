@@ -189,6 +189,9 @@ fn routes() -> Vec<Case> {
             .budget(json!({"ops": {"perHour": 3600, "burst": 5}}))
             .budget_from(50, json!({"ops": bucket(5, 0)}))
             .send([Request::post("/xrpc/com.atproto.server.createSession", ""), post().at(100)]),
+        Case::new("a server that gains a budget is asked for it within an hour")
+            .budget_from(48_000_000, json!({"ops": bucket(5, 0)}))
+            .send((0..14).map(|hour| post().at(hour * 3_700_000))),
     ]
 }
 
