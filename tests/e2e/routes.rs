@@ -132,7 +132,10 @@ async fn an_app_without_the_built_in_routes_pays_for_each_element_of_its_own_bat
 
     assert_eq!(send(r#"{"items": [1, 2, 3], "writes": []}"#).await.status, 200);
     assert_eq!(send(r#"{"items": []}"#).await.status, 200);
-    send(r#"{"items": [1, 2, 3, 4]}"#).await.refused(400, "InvalidRequest");
+    assert_eq!(
+        send(r#"{"items": [1, 2, 3, 4]}"#).await.refused(400, "InvalidRequest"),
+        "the batch has 4 writes, and the most that can be admitted is 3"
+    );
     let message = send(r#"{"writes": [1]}"#).await.refused(400, "InvalidRequest");
     assert!(message.contains("no `items` array"), "{message}");
     assert_eq!(app.send(request("POST", "/com.atproto.repo.putRecord"), "{}").await.status, 200);

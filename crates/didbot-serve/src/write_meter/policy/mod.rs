@@ -118,7 +118,10 @@ pub(super) fn check_size(
     charges: &[Charge<'_>],
 ) -> Result<(), Cause> {
     route.price(call).map_err(|oversize| match oversize.unit == Unit::Ops.as_str() {
-        true => Cause::TooManyWrites { writes: oversize.cost, max: oversize.max },
+        true => {
+            let writes = |ops: u64| ops.div_ceil(route.ops.into());
+            Cause::TooManyWrites { writes: writes(oversize.cost), max: writes(oversize.max) }
+        }
         false => Cause::Oversize(oversize),
     })?;
     let Some(&Charge { limit, amount, .. }) = charges.iter().find(|it| it.amount > it.limit.size())
