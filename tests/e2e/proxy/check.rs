@@ -259,6 +259,7 @@ fn check_warns_of_a_limit_that_can_never_bind_and_of_none_that_can() {
     for config in [
         daily(87_399),
         daily(87_400) + "plans.pro.ops_burst = 1_001",
+        daily(90_000) + "plans.pro.ops_per_hour = 3_700\naccounts.a.ops_burst = 2_000",
         bucket("b", "burst = 999"),
         bucket("b", "burst = 1_000, shared = true"),
         bucket("b", "burst = 1_000, unit = 'calls'") + free,

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use didbot_budget::internal::{Figures, Findings, Route, Unit};
-use didbot_config::internal::{Counter, Owner, Settings};
+use didbot_config::internal::{Allowance, Counter, Owner, Settings};
 use serde::Serialize;
 
 /// The calls that are larger than one limit's burst, or one window's limit.
@@ -67,7 +67,7 @@ pub(super) fn warn(settings: &Settings, warnings: &mut Findings) {
 
 fn never_binding(settings: &Settings, warnings: &mut Findings) {
     let (counters, routes) = (settings.counters(), settings.rules.named_routes());
-    let allowances = HashSet::<_>::from_iter(settings.owners().map(|owner| owner.allowance));
+    let allowances = possible_allowances(settings);
     let refuses_first = |first: &Counter, second: &Counter| {
         counts_all_of(first, second, settings.rules.routes())
             && allowances.iter().all(|it| is_within(first.figures(it), second.figures(it)))
@@ -98,6 +98,16 @@ fn never_binding(settings: &Settings, warnings: &mut Findings) {
         };
         warnings.add(counter.limit.key(), format_args!("it can never bind, as {why}"));
     }
+}
+
+/// The host may put any account on any plan, and the account's own keys then change that plan.
+fn possible_allowances(settings: &Settings) -> HashSet<Allowance> {
+    let mut allowances = HashSet::new();
+    for account in settings.accounts.keys().map(|it| Some(it.as_str())).chain([None]) {
+        let plans = settings.plans.keys().map(|it| Some(it.as_str())).chain([None]);
+        allowances.extend(plans.filter_map(|plan| settings.allowance(account, plan)));
+    }
+    allowances
 }
 
 /// Whether every call spends at least as much of `wide` as of `narrow`, and calls that share a
