@@ -83,6 +83,26 @@ async fn a_charge_whose_account_was_dropped_still_pays_more() {
 }
 
 #[tokio::test]
+async fn settling_past_max_scopes_locks_out_no_value() {
+    let bucket = "buckets.key = { scope = 'key', per_hour = 3_600, burst = 100 }";
+    let (meter, clock) = meter(&format!("limits.max_scopes = 1\n{bucket}"));
+    let charge = async |key: &str| {
+        meter
+            .charge(&account("alice"), &Call::new("import").with_ops(0).with_scope("key", key))
+            .await
+    };
+    // Calls that are free take up no scope value until they are settled.
+    for (permit, ops) in [(charge("a").await, 1), (charge("b").await, 60)] {
+        permit.unwrap().settle(Spent::ops(ops)).await;
+    }
+    drop(charge("a").await.unwrap());
+    assert_eq!(charge("c").await.unwrap_err().limit(), Some("scopes"));
+    clock.advance(ms(2_000));
+    drop(charge("b").await.unwrap());
+    assert_eq!(charge("a").await.unwrap_err().wait(), Some(ms(58_000)));
+}
+
+#[tokio::test]
 async fn a_handler_settles_once_through_its_response_however_often_the_meter_is_layered() {
     let (meter, _clock) = meter(QUOTA);
     let handler = post(async || (Extension(Spent::ops(11)), "written"));

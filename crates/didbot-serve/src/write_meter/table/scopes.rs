@@ -57,23 +57,26 @@ impl<T: Default> Scopes<T> {
 
     /// Drops idle values until `keys`, which are distinct, fit within `max`. If those in use leave
     /// no room, the error is the moment at which the first of them goes idle.
+    ///
+    /// Settling and restoring are never refused, so more than `max` can be in use. Those still fit.
     pub(crate) fn make_room(
         &mut self,
         keys: &[Key],
         max: usize,
         now: Micros,
     ) -> Result<(), Micros> {
-        loop {
-            let new = keys.iter().filter(|key| !self.values.contains_key(key)).count();
-            // For each new value an idle one is dropped, so memory follows the values in use.
-            if new > 0 && self.drop_one_idle(now) && self.values.len() + keys.len() > max {
-                continue;
-            }
-            return match self.by_idle_at.first() {
-                Some(&(idle_at, _)) if self.values.len() + new > max => Err(idle_at),
-                _ => Ok(()),
-            };
+        // For each new value an idle one is dropped, so memory follows the values in use.
+        if keys.iter().any(|key| !self.values.contains_key(key)) {
+            self.drop_one_idle(now);
         }
+        let is_in_use = |key| self.values.get(key).is_some_and(|it| it.idle_at > now);
+        let new = keys.iter().filter(|key| !is_in_use(key)).count();
+        while new > 0 && self.values.len() + new > max {
+            if !self.drop_one_idle(now) {
+                return self.by_idle_at.first().map_or(Ok(()), |&(idle_at, _)| Err(idle_at));
+            }
+        }
+        Ok(())
     }
 
     /// Drops idle values, and says whether none is left.
