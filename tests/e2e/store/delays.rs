@@ -2,14 +2,16 @@
 
 use std::{cell::Cell, time::Duration};
 
-use didbot_serve::write_meter::{ManualClock, WriteMeter};
+use didbot_serve::write_meter::{Call, ManualClock, WriteMeter};
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
-use super::{charge, failures::failures, ops_left, replicas::far_away, until_up};
+use super::{
+    charge, failures::failures, ops_left, replicas::far_away, shared_bucket::round_trips, until_up,
+};
 use crate::{
     harness::{
-        app::ms,
+        app::{account, ms},
         redis::{REDIS, Redis},
     },
     proxy::{ALICE, CREATE, echo, in_front_of, post, until},
@@ -60,6 +62,29 @@ async fn flood(limits: &str) {
     assert_eq!(writes.iter().filter(|&&is_admitted| is_admitted).count(), 100);
     assert!(answered_first < CALLS / 2, "the neighbour waited for {answered_first} writes");
     assert_eq!(meter.accounts_tracked(), 0, "a write was metered in memory");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn calls_of_great_weight_go_in_batches_that_the_store_can_answer_in_time() {
+    let redis = [Redis::start()];
+    let config = format!(
+        "windows.credits = {{ limit = 1_000, routes = ['putRecord'], weights.putRecord = 1_000 }}
+         store = {{ url = '{}', timeout = '2s' }}",
+        redis[0].url()
+    );
+    let meter = WriteMeter::builder(&config.parse().unwrap()).clock(ManualClock::new());
+    let (meter, call) = (meter.build().unwrap(), Call::new("putRecord"));
+    until_up(&meter).await;
+
+    let accounts = Vec::from_iter((0..1_200).map(|n| account(&(n % 20).to_string())));
+    let calls = async {
+        let outcomes = join_all(accounts.iter().map(|it| meter.charge(it, &call))).await;
+        assert_eq!(outcomes.iter().flatten().count(), 20);
+    };
+    // Each can take the server 4 ms, so an eighth of the timeout has room for 60.
+    let batches = round_trips(&redis, calls).await;
+    assert!(batches >= 20, "{batches}");
 }
 
 #[tokio::test]

@@ -10,7 +10,7 @@ const HOST: &str = "buckets.host = { shared = true, unit = 'calls', per_hour = 1
 const KEY: &str = "didbot:v1:{shared}";
 
 /// The script calls that `nodes` ran during `work`.
-async fn round_trips(nodes: &[Redis], work: impl Future) -> u32 {
+pub async fn round_trips(nodes: &[Redis], work: impl Future) -> u32 {
     nodes.iter().for_each(|node| node.run("CONFIG RESETSTAT"));
     work.await;
     let calls = |node: &Redis| {

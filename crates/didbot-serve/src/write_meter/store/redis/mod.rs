@@ -184,7 +184,7 @@ impl Redis {
         ];
         let keys: SmallVec<[&str; 2]> = keys.into_iter().flatten().collect();
         let encode = || request.encode(verb, clock.as_ref().map(Clock::now), *max_scopes);
-        let answer = client.run(key, &keys, encode).await;
+        let answer = client.run(key, &keys, request.cost(), encode).await;
         let answer = answer.and_then(|bytes| request.answer(bytes).ok_or(Error::Failed));
         if matches!(answer, Err(Error::Failed)) {
             observe::store_failures(1);

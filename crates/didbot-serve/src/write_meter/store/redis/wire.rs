@@ -16,7 +16,7 @@
 //!                              for a shared one:  level, history, epoch, usage, now
 //! ```
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::{Buf, BufMut};
 use didbot_budget::internal::{Micros, Rate, Share, Unit};
@@ -34,6 +34,10 @@ const TERMS: usize = 5 * NUMBER;
 const STATE: usize = 11 * NUMBER;
 /// Longer than a bucket can take to fill, debt and all. Twice this is still exact.
 const MAX_COST: u128 = 1 << 52;
+/// About the most that the server takes for an account's ops and bytes, and for each named limit.
+const MICROS_PER_COUNTER: u64 = 100;
+/// A window of calls also stores a member for each unit of a call's weight.
+const MICROS_PER_MEMBER: u64 = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Verb {
@@ -76,6 +80,19 @@ impl Request {
 
     pub(super) fn uses_host_key(&self) -> bool {
         self.items.iter().any(|item| item.limit.rule.is_shared)
+    }
+
+    /// About the most that it takes the server to run.
+    pub(super) fn cost(&self) -> Duration {
+        let micros = |item: &Item| match (item.limit.kind, item.limit.rule.unit) {
+            (Kind::Window { .. }, Unit::Calls) => {
+                MICROS_PER_COUNTER + MICROS_PER_MEMBER * item.amount.unsigned_abs() as u64
+            }
+            _ => MICROS_PER_COUNTER,
+        };
+        let micros = MICROS_PER_COUNTER + self.parts().1.iter().map(micros).sum::<u64>();
+        // Settling also reads and writes each bucket's latest refunds.
+        Duration::from_micros(if self.state.is_empty() { micros } else { 2 * micros })
     }
 
     /// The account's own charges, and the shared ones.

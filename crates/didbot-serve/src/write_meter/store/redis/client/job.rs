@@ -1,5 +1,7 @@
 //! One attempt at a request, and what the server can reply to it.
 
+use std::time::Duration;
+
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
@@ -10,6 +12,8 @@ pub(super) struct Request {
     pub(super) account: u64,
     pub(super) keys: SmallVec<[String; 2]>,
     pub(super) argument: Vec<u8>,
+    /// About the most that it takes the server to run.
+    pub(super) cost: Duration,
     /// The last attempt got [`Reply::Ask`].
     pub(super) is_asking: bool,
     /// An earlier attempt got [`Reply::NoScript`].

@@ -22,6 +22,7 @@ use std::{
     io,
     sync::Arc,
     thread,
+    time::Duration,
 };
 
 use didbot_config::internal::{StoreAddress, StoreSection};
@@ -88,7 +89,8 @@ impl Client {
     }
 
     /// Runs the script on `request`, and returns its answer. `account_key` says whose turn the
-    /// request takes. The first of `keys` picks the node.
+    /// request takes. The first of `keys` picks the node. `cost` is about the most that it takes
+    /// the server to run.
     ///
     /// Requests share a script call. It gets the keys of all of them in `KEYS`, in order, and one
     /// `ARGV` for each. It returns a list that has a string or an error for each.
@@ -99,6 +101,7 @@ impl Client {
         &self,
         account_key: &str,
         keys: &[&str],
+        cost: Duration,
         request: impl Fn() -> Vec<u8>,
     ) -> Result<Vec<u8>, Error> {
         let account = self.hasher.hash_one(account_key);
@@ -112,7 +115,8 @@ impl Client {
                 return Err(Error::CrossSlot);
             }
             let keys = keys.iter().map(|&key| key.to_owned()).collect();
-            let request = Request { account, keys, argument: request(), is_asking, needs_script };
+            let argument = request();
+            let request = Request { account, keys, argument, cost, is_asking, needs_script };
             match node.run(request).await.ok_or(Error::Failed)? {
                 Reply::Answer(answer) => return Ok(answer),
                 Reply::CrossSlot => {}

@@ -14,9 +14,8 @@ use super::job::Job;
 const MAX_BATCH_REQUESTS: usize = 128;
 /// An account has one request in a round, so this is all that its flood can put into a batch.
 const MAX_BATCH_ROUNDS: u64 = 16;
-/// A request's size follows the number of limits that it spends, and so its cost. The dearest kind
-/// takes the server about a microsecond a byte. Allowing eight keeps a batch far inside the timeout.
-const MICROS_PER_BYTE: u128 = 8;
+/// So many batches fit into the timeout, which leaves room for a slow server.
+const BATCHES_PER_TIMEOUT: u32 = 8;
 
 pub(super) struct Queue {
     /// By round, and then by order of arrival.
@@ -25,7 +24,7 @@ pub(super) struct Queue {
     last_rounds: HashMap<u64, u64>,
     round: u64,
     arrivals: u64,
-    max_batch_bytes: usize,
+    max_batch_cost: Duration,
 }
 
 impl Queue {
@@ -36,9 +35,7 @@ impl Queue {
             last_rounds: HashMap::new(),
             round: 0,
             arrivals: 0,
-            max_batch_bytes: (timeout.as_micros() / MICROS_PER_BYTE)
-                .try_into()
-                .unwrap_or(usize::MAX),
+            max_batch_cost: timeout / BATCHES_PER_TIMEOUT,
         }
     }
 
@@ -58,12 +55,12 @@ impl Queue {
     pub(super) fn pop_batch(&mut self) -> Option<Vec<Job>> {
         let first = self.pop_before(u64::MAX)?;
         let end = self.round + MAX_BATCH_ROUNDS;
-        let (mut bytes, mut batch) = (first.request.argument.len(), vec![first]);
+        let (mut cost, mut batch) = (first.request.cost, vec![first]);
         while batch.len() < MAX_BATCH_REQUESTS
-            && bytes < self.max_batch_bytes
+            && cost < self.max_batch_cost
             && let Some(job) = self.pop_before(end)
         {
-            bytes += job.request.argument.len();
+            cost += job.request.cost;
             batch.push(job);
         }
         Some(batch)
@@ -98,17 +95,17 @@ mod tests {
         Queue::new(Duration::from_millis(100))
     }
 
-    /// Queues a request of `bytes` for each of `accounts`, and returns their callers.
+    /// Queues a request that costs `micros` for each of `accounts`, and returns their callers.
     fn push(
         queue: &mut Queue,
         accounts: impl IntoIterator<Item = u64>,
-        bytes: usize,
+        micros: u64,
     ) -> Vec<oneshot::Receiver<Reply>> {
         let push_one = |account| {
             let (caller, reply) = oneshot::channel();
-            let (keys, argument) = (Default::default(), vec![0; bytes]);
-            let request =
-                Request { account, keys, argument, is_asking: false, needs_script: false };
+            let (keys, argument, is_asking, needs_script) = Default::default();
+            let cost = Duration::from_micros(micros);
+            let request = Request { account, keys, argument, cost, is_asking, needs_script };
             queue.push(Job { request, caller });
             reply
         };
@@ -141,9 +138,9 @@ mod tests {
 
     #[test]
     fn dearer_requests_make_smaller_batches() {
-        for (bytes, batch) in [(10, 128), (250, 50), (2_500, 5), (1 << 20, 1)] {
+        for (micros, batch) in [(10, 128), (250, 50), (2_500, 5), (1 << 20, 1)] {
             let mut queue = queue();
-            let _callers = push(&mut queue, 0..130, bytes);
+            let _callers = push(&mut queue, 0..130, micros);
             assert_eq!(next_accounts(&mut queue).len(), batch);
         }
     }
