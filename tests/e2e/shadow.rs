@@ -95,6 +95,26 @@ async fn shadow_mode_counts_the_same_and_delivers_every_body_whole() {
 }
 
 #[tokio::test]
+async fn shadow_mode_counts_what_a_named_limit_or_a_plan_would_refuse() {
+    for (limit, config) in [
+        ("it", "buckets.it = { collections = ['a.b.c'], per_day = 1, burst = 1 }"),
+        ("it", "buckets.it = { shared = true, per_day = 1, burst = 1 }"),
+        ("it", "windows.it = { unit = 'bytes', limit = 30, period = '1d' }"),
+        ("ops", "plans.new.ops_burst = 1\naccounts.alice.plan = 'new'"),
+    ] {
+        let recorder = PrometheusBuilder::new().build_recorder();
+        let _recording = metrics::set_default_local_recorder(&recorder);
+        let app = App::new(&format!("meter.mode = 'shadow'\n{config}"));
+        for _ in 0..3 {
+            assert_eq!(app.send(write("putRecord"), r#"{"collection":"a.b.c"}"#).await.status, 200);
+        }
+        let sample = format!(r#"{{route="putRecord",outcome="shadow_refused",limit="{limit}"}} 2"#);
+        assert!(recorder.handle().render().contains(&sample), "{config}");
+        assert_eq!(app.spent().await, (1, 22), "{config}");
+    }
+}
+
+#[tokio::test]
 async fn shadow_mode_does_not_hold_a_body_to_its_length() {
     let head = write("putRecord").header("content-length", 1);
     assert_eq!(App::new("meter.mode = 'shadow'").send(head, chunked("long")).await.body, "long");
