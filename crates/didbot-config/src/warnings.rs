@@ -7,6 +7,7 @@ use crate::{sections::Sections, time::Time};
 pub(crate) fn warn(file: &Sections, rules: &Rules, warnings: &mut Findings) {
     idle_routes(rules, warnings);
     hidden_routes(rules, warnings);
+    uncounted_batches(rules, warnings);
     idle_scopes(rules, warnings);
     months(file, warnings);
 }
@@ -36,6 +37,16 @@ fn hidden_routes(rules: &Rules, warnings: &mut Findings) {
              that, set meter.builtin_routes = false"
         );
         warnings.add(format_args!("routes.{}.path", route.name), message);
+    }
+}
+
+/// Without `batch`, an `applyWrites` of another namespace gets past the ops and the collections.
+fn uncounted_batches(rules: &Rules, warnings: &mut Findings) {
+    for route in rules.named_routes() {
+        if route.record_method() == Some("applyWrites") && route.max_batch_writes.is_none() {
+            let message = r#"it is not set, so a whole batch costs as much as one write; set it to "/writes""#;
+            warnings.add(format_args!("routes.{}.batch", route.name), message);
+        }
     }
 }
 

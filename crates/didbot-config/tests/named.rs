@@ -232,3 +232,10 @@ fn a_capital_m_is_warned_of_in_every_time() {
     assert_eq!(warnings(toml).matches("write m for minutes").count(), 5);
     assert_eq!(warnings(&toml.replace('M', "m")) + &warnings(&toml.replace('M', "months")), "");
 }
+
+#[test]
+fn an_apply_writes_whose_batch_is_not_counted_gets_a_warning() {
+    let route = "[routes.space]\npath = '/xrpc/com.atproto.space.applyWrites'\n";
+    assert!(warnings(route).starts_with("\n  routes.space.batch: it is not set"));
+    assert_eq!(warnings(&format!("{route}batch = '/writes'")), "");
+}
