@@ -30,12 +30,8 @@ fn array(values: impl Strategy<Value = String>) -> impl Strategy<Value = String>
     vec(values, 0..6).prop_map(|values| format!("[{}]", values.join(", ")))
 }
 
-/// An object that is often a batch, with up to two bytes then added, changed or removed.
-fn batch() -> impl Strategy<Value = Vec<u8>> {
-    let value = select(LEAVES)
-        .prop_map(String::from)
-        .prop_recursive(3, 12, 3, |inner| prop_oneof![array(inner.clone()), object(inner)]);
-    let text = object(prop_oneof![3 => array(value.clone()), 1 => value]);
+/// `text`, with up to two bytes added, changed or removed.
+fn mangled(text: impl Strategy<Value = String>) -> impl Strategy<Value = Vec<u8>> {
     let edits = vec((any::<Index>(), 0..2_usize, vec(select(SPLICES), 0..2)), 0..3);
     (text, edits).prop_map(|(text, edits)| {
         edits.into_iter().fold(text.into_bytes(), |body, (at, cut, new)| {
@@ -45,8 +41,16 @@ fn batch() -> impl Strategy<Value = Vec<u8>> {
     })
 }
 
-/// How many of an object's keys are `writes` in some letter case, repeats included.
-fn keys_like_writes(text: &str) -> usize {
+/// An object that is often a batch.
+fn batch() -> impl Strategy<Value = String> {
+    let value = select(LEAVES)
+        .prop_map(String::from)
+        .prop_recursive(3, 12, 3, |inner| prop_oneof![array(inner.clone()), object(inner)]);
+    object(prop_oneof![3 => array(value.clone()), 1 => value])
+}
+
+/// How many of an object's keys are `key` in some letter case, repeats included.
+fn keys_like(key: &str, text: &str) -> usize {
     let (mut rest, mut depth, mut count) = (text, 0, 0);
     while let Some(next) = rest.chars().next() {
         depth += i32::from("[{".contains(next)) - i32::from("]}".contains(next));
@@ -56,11 +60,24 @@ fn keys_like_writes(text: &str) -> usize {
             let string = strings.next().and_then(Result::ok).expect("the text is JSON");
             len = strings.byte_offset();
             let is_key = depth == 1 && rest[len..].trim_start().starts_with(':');
-            count += usize::from(is_key && string.to_uppercase() == "WRITES");
+            count += usize::from(is_key && string.to_uppercase() == key.to_uppercase());
         }
         rest = &rest[len..];
     }
     count
+}
+
+/// Huge numbers and lone surrogates are JSON, and the PDS takes them, but a tree cannot.
+fn is_json_but_no_tree(error: &serde_json::Error) -> bool {
+    ["out of range", "surrogate", "end of hex escape"]
+        .iter()
+        .any(|it| error.to_string().contains(it))
+}
+
+/// A budget that reads the collections of records.
+fn with_follows() -> Budget {
+    let follows = json!({ "collections": ["a.b.follow"], "perDay": 1, "burst": 1 });
+    serde_json::from_value(json!({ "buckets": { "follows": follows } })).expect("a sound budget")
 }
 
 /// The ways to write a key, and whether each is `collection` to some parser or to all.
@@ -186,22 +203,18 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn a_batch_costs_the_writes_that_a_json_tree_holds(body in batch()) {
+    fn a_batch_costs_the_writes_that_a_json_tree_holds(body in mangled(batch())) {
         let budget = Budget::builder().build()?;
         let call = budget.price("POST", "/xrpc/com.atproto.repo.applyWrites", &body);
         let ops = call.ok().and_then(|call| call?.ops());
 
         match serde_json::from_slice::<Value>(&body) {
             Ok(tree) => {
-                let is_certain = keys_like_writes(str::from_utf8(&body)?) == 1;
+                let is_certain = keys_like("writes", str::from_utf8(&body)?) == 1;
                 let writes = tree["writes"].as_array().filter(|_| is_certain);
                 prop_assert_eq!(ops, writes.map(|writes| writes.len().max(1) as u32));
             }
-            // Huge numbers and lone surrogates are JSON, and the PDS takes them, but a tree cannot.
-            Err(error) => {
-                let causes = ["out of range", "surrogate", "end of hex escape"];
-                prop_assert!(ops.is_none() || causes.iter().any(|it| error.to_string().contains(it)));
-            }
+            Err(error) => prop_assert!(ops.is_none() || is_json_but_no_tree(&error)),
         }
     }
 
@@ -210,8 +223,7 @@ proptest! {
         records in vec(record(), 0..4),
         bom in select(&["", "\u{feff}", " \r\n"][..]),
     ) {
-        let follows = json!({ "collections": ["a.b.follow"], "perDay": 1, "burst": 1 });
-        let budget: Budget = serde_json::from_value(json!({ "buckets": { "follows": follows } }))?;
+        let budget = with_follows();
         let texts = Vec::from_iter(records.iter().map(|it| it.0.as_str()));
         let batch = format!(r#"{{"collection": "x.y.z", "writes": [{}]}}"#, texts.join(","));
         let singles = records.chunks(1).map(|one| ("putRecord", &one[0].0, one));
@@ -227,6 +239,35 @@ proptest! {
             let call = budget.price("POST", &path, body.as_bytes()).ok().flatten();
             prop_assert_eq!(call.as_ref().map(|call| call.collections().collect()), expected, "{}", body);
         }
+    }
+
+    #[test]
+    fn a_mangled_record_is_in_the_collection_that_a_json_tree_holds(
+        record in mangled(record().prop_map(|(text, _)| text)),
+    ) {
+        let budget = with_follows();
+        let collections = |method, body: &[u8]| {
+            let call = budget.price("POST", &format!("/xrpc/com.atproto.repo.{method}"), body).ok()??;
+            Some(Vec::from_iter(call.collections().map(|(name, ops)| (name.to_owned(), ops))))
+        };
+        let tree = match serde_json::from_slice::<Value>(&record) {
+            Ok(tree) => tree,
+            Err(error) => {
+                prop_assert!(collections("putRecord", &record).is_none() || is_json_but_no_tree(&error));
+                return Ok(());
+            }
+        };
+        let is_plain = |name: &&str| {
+            !name.is_empty() && name.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it))
+        };
+        let expected = |ops| match keys_like("collection", str::from_utf8(&record).ok()?) {
+            0 if tree.is_object() => Some(Vec::new()),
+            1 => Some(vec![(tree["collection"].as_str().filter(is_plain)?.to_owned(), ops)]),
+            _ => None,
+        };
+        let twice = [br#"{"writes":["#, &*record, b",", &record, b"]}"].concat();
+        prop_assert_eq!(collections("putRecord", &record), expected(1));
+        prop_assert_eq!(collections("applyWrites", &twice), expected(2));
     }
 
     #[test]
