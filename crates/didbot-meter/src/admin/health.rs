@@ -39,11 +39,14 @@ impl Check {
 impl Health {
     pub(super) async fn check(current: &Current, journal: &Journal) -> Self {
         let meter = &current.shared.meter;
-        let pds = match ask_pds(&current.upstream).await {
+        let verdict = timeout(PDS_TIMEOUT, current.shared.secret_verdict(&current.upstream));
+        let (pds, verdict) = tokio::join!(ask_pds(&current.upstream), verdict);
+        let pds = match pds {
             Ok(()) => Check::good("pds", "up"),
             Err(problem) => Check::bad("pds", "down", problem),
         };
-        let tokens = match current.shared.secret_verdict() {
+        // The verdict waits for the PDS only when the tokens say that the secret is wrong.
+        let tokens = match verdict.unwrap_or(Verdict::Wrong) {
             Verdict::Untested => Check::good("tokens", "untested"),
             Verdict::Right => Check::good("tokens", "ok"),
             Verdict::Wrong => Check::bad(

@@ -46,6 +46,10 @@ impl Secret {
         Ok(Self { key: Hmac::new_from_slice(secret)?, signatures: Signatures::default() })
     }
 
+    pub(super) fn sign(&self, text: &str) -> impl AsRef<[u8]> {
+        self.key.clone().chain_update(text).finalize().into_bytes()
+    }
+
     fn has_signed(&self, jwt: &Jwt<'_>) -> bool {
         if jwt.header.alg != "HS256" {
             return false;

@@ -8,6 +8,7 @@ mod access;
 mod hosted;
 mod jwt;
 mod keys;
+mod probe;
 mod public_key;
 mod rejection;
 mod service;
@@ -42,9 +43,16 @@ impl Identity {
         Self { secret, keys: Keys::default() }
     }
 
-    /// What the tokens so far say about the secret.
-    pub(crate) fn secret_verdict(&self) -> Verdict {
-        self.secret.signatures.verdict()
+    /// What the tokens so far say about the secret. On a quiet host a stranger's forged tokens may be
+    /// the only recent ones, so before the secret is called wrong, the PDS is asked.
+    pub(crate) async fn secret_verdict(&self, upstream: &Upstream) -> Verdict {
+        let signatures = &self.secret.signatures;
+        if signatures.verdict() == Verdict::Wrong
+            && probe::is_secret_of_pds(&self.secret, upstream).await
+        {
+            signatures.note(true);
+        }
+        signatures.verdict()
     }
 
     /// The account behind a request to `route`.

@@ -59,8 +59,8 @@ impl Shared {
         self.bypass_key.as_ref().filter(|_| self.meter.is_enforced())
     }
 
-    pub(crate) fn secret_verdict(&self) -> Verdict {
-        self.identity.secret_verdict()
+    pub(crate) async fn secret_verdict(&self, upstream: &Upstream) -> Verdict {
+        self.identity.secret_verdict(upstream).await
     }
 
     pub(crate) fn connect(&self) -> Upstream {
