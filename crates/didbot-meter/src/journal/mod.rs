@@ -38,7 +38,7 @@ const FLUSH_INTERVAL: Duration = Duration::from_secs(1);
 const FLUSH_CHARGES: usize = 8_192;
 const MAX_QUEUED_CHARGES: usize = 100_000;
 const CHARGES_KEPT_WITHOUT_FILE: usize = 16_384;
-const MAX_FILE_BYTES: i64 = 1 << 30;
+const MAX_CALL_BYTES: i64 = 1 << 30;
 const MAX_REFUSAL_BYTES: i64 = 128 << 20;
 
 pub(crate) struct Journal {
@@ -53,7 +53,7 @@ pub(crate) struct Journal {
 impl Journal {
     /// Never fails: what is wrong with the file becomes one of the [`problems`](Self::problems).
     pub(crate) fn open(dir: Option<PathBuf>, keep: Micros) -> Self {
-        let bounds = Bounds { keep, file_bytes: MAX_FILE_BYTES, refusal_bytes: MAX_REFUSAL_BYTES };
+        let bounds = Bounds { keep, call_bytes: MAX_CALL_BYTES, refusal_bytes: MAX_REFUSAL_BYTES };
         let problems = Arc::default();
         let max_charges =
             if dir.is_some() { MAX_QUEUED_CHARGES } else { CHARGES_KEPT_WITHOUT_FILE };
@@ -76,6 +76,7 @@ impl Journal {
     }
 
     /// Makes the first write, and starts the thread that makes the others.
+    #[expect(clippy::disallowed_methods, reason = "a failed disk is tried again in real time")]
     pub(crate) fn start_writing(self: &Arc<Self>) -> io::Result<()> {
         if self.has_file() {
             self.flush();
@@ -83,7 +84,10 @@ impl Journal {
             thread::Builder::new().name("journal".into()).spawn(move || {
                 loop {
                     journal.queue_is_long.wait_for(&mut journal.queue.lock(), FLUSH_INTERVAL);
-                    journal.flush();
+                    // After a failure the queue stays long, and each new call would wake us.
+                    while !journal.flush() {
+                        thread::sleep(FLUSH_INTERVAL);
+                    }
                 }
             })?;
         }
@@ -108,7 +112,7 @@ impl Journal {
             return None;
         }
         let mut queue = self.queue.lock();
-        if queue.batch.charges.len() == FLUSH_CHARGES {
+        if queue.charges >= FLUSH_CHARGES {
             self.queue_is_long.notify_one();
         }
         Some(queue.add_charge(record))
@@ -126,15 +130,18 @@ impl Journal {
         }
     }
 
-    /// Writes all that is queued, and waits until it is written.
-    fn flush(&self) {
-        let Some((_, writer)) = &self.file else { return };
-        if writer.lock().flush(|| self.queue.lock().take(), || self.timeline.read())
-            && let dropped @ 1.. = { mem::take(&mut self.queue.lock().dropped) }
-        {
+    /// Writes all that is queued, and says whether that worked.
+    fn flush(&self) -> bool {
+        let Some((_, writer)) = &self.file else { return false };
+        if !writer.lock().flush(|| self.queue.lock().take(), || self.timeline.read()) {
+            return false;
+        }
+        let dropped = mem::take(&mut self.queue.lock().dropped);
+        if dropped > 0 {
             let message = format!("the journal fell behind, and lacks {} calls", grouped(dropped));
             self.problems.lock().add(Event::LostCalls, self.timeline.now(), message);
         }
+        true
     }
 
     /// Flushes, and folds the write-ahead log into the file, which can then be copied by itself.

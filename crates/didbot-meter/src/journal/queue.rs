@@ -41,7 +41,7 @@ pub(super) struct Queue {
     pub(super) batch: Batch,
     max_charges: usize,
     /// The weights of the batch's charges, and of its refusals.
-    charges: usize,
+    pub(super) charges: usize,
     refusals: usize,
     /// The time of the latest record.
     pub(super) last_at: Micros,
@@ -75,13 +75,14 @@ impl Queue {
 
     pub(super) fn add_refusal(&mut self, mut record: Record) {
         self.make_unique(&mut record);
-        let has_room = self.refusals < MAX_REFUSALS;
+        // Half of the room is kept for refusals that are the first of their kind for their account.
+        let is_crowded = self.refusals >= MAX_REFUSALS / 2;
         let earlier = self.batch.refusals.get_mut(&record.account);
-        let is_flood = |it: &&mut Vec<_>| !has_room || it.len() >= REFUSALS_PER_ACCOUNT;
+        let is_flood = |it: &&mut Vec<_>| is_crowded || it.len() >= REFUSALS_PER_ACCOUNT;
         if earlier.filter(is_flood).is_some_and(|earlier| count_with(earlier, &record)) {
             return;
         }
-        if has_room {
+        if self.refusals < MAX_REFUSALS {
             self.refusals += record.weight();
             self.batch.refusals.entry(record.account.clone()).or_default().push(record);
         } else {

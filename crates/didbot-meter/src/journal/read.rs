@@ -26,6 +26,12 @@ const RECORDS: &str = "
     FROM refusals WHERE at <= ?1
     ORDER BY at";
 
+/// Time goes on from here, so it must not be before any row: a new row could get that row's key.
+const LAST_WRITE: &str = "
+    SELECT max(at, coalesce((SELECT max(at) FROM calls), 0), coalesce((SELECT max(at) FROM refusals), 0)),
+           wall
+    FROM clock";
+
 pub(crate) struct Reader(Connection);
 
 impl Reader {
@@ -37,7 +43,7 @@ impl Reader {
     /// When the journal was last written.
     pub(crate) fn last_write(&self) -> Result<Option<Reading>, Error> {
         let reading = |row: &Row<'_>| Ok(Reading { at: moment(row, 0)?, wall: moment(row, 1)? });
-        match self.0.query_row("SELECT at, wall FROM clock", [], reading).optional()? {
+        match self.0.query_row(LAST_WRITE, [], reading).optional()? {
             // Time goes on from this reading, so it must leave room.
             Some(it) if it.at > END_OF_TIME / 2 => {
                 Err(Error::Damaged("its clock is absurd".into()))

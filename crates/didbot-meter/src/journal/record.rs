@@ -1,7 +1,7 @@
 //! One call, as the journal keeps it.
 
 use didbot_budget::internal::Micros;
-use didbot_serve::write_meter::{Account, Call, Permit, Refusal, WriteMeter};
+use didbot_serve::write_meter::{Account, Call, Permit, Refusal, RefusalKind, WriteMeter};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 
@@ -41,6 +41,12 @@ impl Record {
             Outcome::Refused(refused) => Some(refused),
             Outcome::Admitted | Outcome::Refunded => None,
         }
+    }
+
+    /// Whether its body was refused for its size while it was being read, so that its size is unknown.
+    pub(crate) fn is_cut_short(&self) -> bool {
+        let is_too_large = |it: &Refused| it.error == RefusalKind::PayloadTooLarge.as_str();
+        self.call.bytes() == 0 && self.refused().is_some_and(is_too_large)
     }
 
     /// Its memory, counted in ordinary records. A batch can name hundreds of collections.

@@ -23,13 +23,14 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 const MAX_EXPIRED_ROWS: i64 = 200_000;
 /// The bytes of a row of `refusals`, a little overstated.
 const REFUSAL_BYTES: &str =
-    "96 + length(account) + coalesce(length(scopes), 0) + coalesce(length(collections), 0)";
+    "48 + length(account) + length(route) + length(error) + coalesce(length(limit_name), 0)
+     + coalesce(length(scopes), 0) + coalesce(length(collections), 0)";
 
 #[derive(Clone, Copy)]
 pub(super) struct Bounds {
     pub(super) keep: Micros,
     /// Past this, the oldest admitted calls are removed, starting with the refunded ones.
-    pub(super) file_bytes: i64,
+    pub(super) call_bytes: i64,
     /// Past this, the accounts with the most refusals lose their oldest.
     pub(super) refusal_bytes: i64,
 }
@@ -66,7 +67,8 @@ impl Database {
             Some(bytes) if bytes <= self.bounds.refusal_bytes => bytes,
             _ => trim_refusals(&transaction, self.bounds.refusal_bytes)?,
         };
-        trim_calls(&transaction, self.bounds.file_bytes)?;
+        // SQLite tells the size of the whole file only, and refusals must take no room from calls.
+        trim_calls(&transaction, self.bounds.call_bytes + refusal_bytes)?;
         transaction.commit()?;
         self.refusal_bytes = Some(refusal_bytes);
         Ok(still_in_flight)

@@ -38,7 +38,7 @@ pub(crate) fn run(file: &Path, state_dir: Option<PathBuf>, as_json: bool) -> any
     Ok(print(&text)?)
 }
 
-fn replay(setup: &Setup, dir: &Path) -> anyhow::Result<Report> {
+pub(crate) fn replay(setup: &Setup, dir: &Path) -> anyhow::Result<Report> {
     let explain = |error| anyhow::anyhow!("the journal in {} {error}", dir.display());
     let missing = || format!("there is no journal in {}; `serve` writes it", dir.display());
     let reader = Reader::open(dir).map_err(explain)?.with_context(missing)?;
@@ -94,7 +94,7 @@ impl<'a> Replay<'a> {
         self.clock.advance(Duration::from_micros(at - before));
         self.span = Some([self.span.map_or(*at, |[first, _]| first), *at]);
 
-        if record.refused().is_some_and(|refused| is_malformed(call, refused)) {
+        if record.is_cut_short() || record.refused().is_some_and(|it| is_malformed(call, it)) {
             self.uncertain.malformed += record.count();
             return;
         }

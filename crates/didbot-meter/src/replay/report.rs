@@ -9,7 +9,7 @@ use super::least::Need;
 use crate::{figures::grouped, journal::Refused};
 
 #[derive(Serialize)]
-pub(super) struct Report {
+pub(crate) struct Report {
     /// The times of the first call and the last, if there are any.
     pub(super) from: Option<String>,
     pub(super) to: Option<String>,
@@ -131,7 +131,10 @@ impl Uncertain {
         };
         add(self.refused, "Which refused calls were retries, or their full cost. All are replayed");
         add(self.merged, "The exact time and size of refusals that came in a flood");
-        add(self.malformed, "The cost of malformed or slow requests. They are left out");
+        add(
+            self.malformed,
+            "The cost of malformed, slow or unfinished requests. They are left out",
+        );
         add(self.unrouted, "The cost of calls whose route this config lacks. They pass unmetered");
         add(self.oversize, "A budget for requests too large for their route. They stay refused");
         caveats

@@ -1,13 +1,14 @@
+mod fuzz;
+
 use std::{fs, path::Path};
 
 use didbot_budget::internal::{DAY, HOUR, SECOND};
 use didbot_serve::write_meter::Call;
-use proptest::{prelude::*, test_runner::RngSeed};
 use tempfile::TempDir;
 
 use super::{queue::REFUSALS_PER_ACCOUNT, write::Database, *};
 
-const ROOMY: Bounds = Bounds { keep: DAY, file_bytes: 1 << 30, refusal_bytes: 1 << 30 };
+const ROOMY: Bounds = Bounds { keep: DAY, call_bytes: 1 << 30, refusal_bytes: 1 << 30 };
 
 pub(crate) fn admitted(at: Micros, account: &str) -> Record {
     let call = Call::new("createRecord").with_ops(1).with_bytes(300);
@@ -70,6 +71,57 @@ fn records_are_read_as_they_were_written_and_in_order() {
 }
 
 #[test]
+fn handles_and_unidentified_writes_are_read_as_they_were_written() {
+    let dir = TempDir::new().unwrap();
+    let (account, mut batch) = ("a".parse::<Account>().unwrap(), queue_of([]).take());
+    batch.handles.insert(account.clone(), "a.test".into());
+    batch.unidentified.insert(MINUTE, 3);
+    let mut database = Database::open(dir.path(), ROOMY).unwrap();
+    for at in [HOUR, 2 * HOUR] {
+        database.write(&batch, &[], Reading { at, wall: 0 }).unwrap();
+    }
+    let reader = Reader::open(dir.path()).unwrap().unwrap();
+    assert_eq!(reader.handles().unwrap(), [(account, "a.test".into(), 2 * HOUR)]);
+    assert_eq!(reader.unidentified().unwrap(), [(MINUTE, 6)]);
+}
+
+#[test]
+fn a_file_is_read_only_if_it_is_a_journal_of_our_format_with_a_sound_clock() {
+    let error_after = |change: &str| {
+        let dir = TempDir::new().unwrap();
+        write(&mut Database::open(dir.path(), ROOMY).unwrap(), varied());
+        let connection = rusqlite::Connection::open(dir.path().join(file::NAME)).unwrap();
+        connection.execute_batch(change).unwrap();
+        read(dir.path()).err().map(|error| error.to_string()).unwrap_or_default()
+    };
+    let latest = timeline::END_OF_TIME / 2;
+    assert_eq!(error_after(&format!("UPDATE clock SET at = {latest}")), "");
+    for (change, words) in [
+        (&*format!("UPDATE clock SET at = {latest} + 1"), "is damaged (its clock"),
+        ("UPDATE clock SET wall = 1 << 62", "is damaged"),
+        ("UPDATE calls SET bytes = -1", "is damaged"),
+        ("DROP TABLE handles", "is damaged (no such table"),
+        ("PRAGMA application_id = 7", "is damaged (it is another program's"),
+        ("PRAGMA user_version = 0", "is damaged (it is another program's"),
+        ("PRAGMA user_version = 2", "has format 2"),
+    ] {
+        let error = error_after(change);
+        assert!(error.starts_with(words), "{change}: {error}");
+    }
+}
+
+#[test]
+fn time_goes_on_from_the_last_row_if_the_clock_is_behind_it() {
+    for last in [admitted(9, "a"), refused(9, "a", "ops")] {
+        let (dir, now) = (TempDir::new().unwrap(), Reading { at: 1, wall: 5 });
+        let batch = queue_of([last]).take();
+        Database::open(dir.path(), ROOMY).unwrap().write(&batch, &[], now).unwrap();
+        let last_write = Reader::open(dir.path()).unwrap().unwrap().last_write().unwrap();
+        assert_eq!(last_write, Some(Reading { at: 9, wall: 5 }));
+    }
+}
+
+#[test]
 fn a_refund_reaches_the_file_whether_it_comes_before_or_after_the_row() {
     let dir = TempDir::new().unwrap();
     let journal = Journal::open(Some(dir.path().into()), DAY);
@@ -96,7 +148,7 @@ fn calls_older_than_keep_are_removed() {
 #[test]
 fn a_full_file_loses_its_oldest_calls_and_stops_growing() {
     let dir = TempDir::new().unwrap();
-    let mut database = Database::open(dir.path(), Bounds { file_bytes: 200_000, ..ROOMY }).unwrap();
+    let mut database = Database::open(dir.path(), Bounds { call_bytes: 200_000, ..ROOMY }).unwrap();
     for batch in 0..30 {
         write(&mut database, (1..=1_000).map(|n| admitted(batch * 1_000 + n, "a")));
     }
@@ -121,7 +173,7 @@ fn a_flood_of_refusals_is_counted_in_few_rows() {
 #[test]
 fn a_long_flood_of_refusals_pushes_out_only_its_own() {
     let dir = TempDir::new().unwrap();
-    let bounds = Bounds { file_bytes: 200_000, refusal_bytes: 50_000, ..ROOMY };
+    let bounds = Bounds { call_bytes: 200_000, refusal_bytes: 50_000, ..ROOMY };
     let mut database = Database::open(dir.path(), bounds).unwrap();
     let quiet = |n| if n % 2 == 0 { admitted(n, "quiet") } else { refused(n, "quiet", "ops") };
     write(&mut database, (1..=100).map(quiet));
@@ -135,9 +187,31 @@ fn a_long_flood_of_refusals_pushes_out_only_its_own() {
 }
 
 #[test]
+fn a_flood_of_refusals_takes_no_room_from_the_calls_of_a_full_file() {
+    let dir = TempDir::new().unwrap();
+    let bounds = Bounds { call_bytes: 200_000, refusal_bytes: 200_000, ..ROOMY };
+    let mut database = Database::open(dir.path(), bounds).unwrap();
+    write(&mut database, (1..=10_000).map(|at| admitted(at, "quiet")));
+    let before = calls_of(&read(dir.path()).unwrap(), "quiet");
+    assert!((1..10_000).contains(&before));
+    for batch in 11..70 {
+        write(&mut database, (0..100).map(|n| refused(batch * 1_000 + n, "flood", "ops")));
+    }
+    assert_eq!(calls_of(&read(dir.path()).unwrap(), "quiet"), before);
+}
+
+#[test]
+fn a_flood_from_many_accounts_leaves_room_in_the_queue_for_anothers_refusal() {
+    let flood = (0..50_000).map(|n| refused(0, &(n % 500).to_string(), "ops"));
+    let queue = queue_of(flood.chain([refused(0, "quiet", "ops")]));
+    let records = Vec::from_iter(queue.batch.refusals.into_values().flatten());
+    assert_eq!((calls_of(&records, "7"), calls_of(&records, "quiet"), queue.dropped), (100, 1, 0));
+}
+
+#[test]
 fn a_flood_of_calls_that_the_pds_turns_down_pushes_out_none_that_was_spent() {
     let dir = TempDir::new().unwrap();
-    let mut database = Database::open(dir.path(), Bounds { file_bytes: 200_000, ..ROOMY }).unwrap();
+    let mut database = Database::open(dir.path(), Bounds { call_bytes: 200_000, ..ROOMY }).unwrap();
     write(&mut database, (1..=100).map(|at| admitted(at, "quiet")));
     for batch in 1..20 {
         let flood =
@@ -198,72 +272,4 @@ fn a_file_that_is_deleted_while_in_use_is_made_again() {
     journal.flush();
     assert_eq!(calls_of(&read(&state).unwrap(), "a"), 1);
     assert!(journal.problems()[0].contains("was deleted"));
-}
-
-fn good_file() -> &'static [u8] {
-    static FILE: std::sync::LazyLock<Vec<u8>> = std::sync::LazyLock::new(|| {
-        let dir = TempDir::new().unwrap();
-        write(&mut Database::open(dir.path(), ROOMY).unwrap(), varied());
-        fs::read(dir.path().join(file::NAME)).unwrap()
-    });
-    &FILE
-}
-
-/// Whatever `dir` holds, reading it ends without a panic, and a proxy that starts on it is either
-/// writing a journal that can be read, or says why not.
-fn assert_survives(dir: &Path) {
-    let _ = read(dir);
-    let journal = Journal::open(Some(dir.into()), Micros::MAX);
-    journal.read(|reader| reader.records(journal.timeline.now(), |_| {}));
-    journal.read(|reader| Ok((reader.handles()?, reader.unidentified()?)));
-    journal.add(admitted(0, "new"));
-    journal.flush();
-    let has_it = read(dir).is_ok_and(|records| calls_of(&records, "new") == 1);
-    assert!(has_it || !journal.problems().is_empty());
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 100,
-        rng_seed: RngSeed::Fixed(15),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
-
-    #[test]
-    fn any_bytes_are_survived(
-        // Most of a page is empty, but for its header at the start and its rows at the end.
-        changes in prop::collection::vec((0..8_usize, -300..120_isize, any::<u8>()), 1..6),
-        cut in prop::option::weighted(0.1, 0..good_file().len()),
-    ) {
-        let mut bytes = good_file().to_vec();
-        for (page, offset, byte) in changes {
-            let at = (page as isize * 4096 + offset).rem_euclid(bytes.len() as isize);
-            bytes[at as usize] = byte;
-        }
-        bytes.truncate(cut.unwrap_or(usize::MAX));
-        let dir = TempDir::new().unwrap();
-        fs::write(dir.path().join(file::NAME), bytes).unwrap();
-        assert_survives(dir.path());
-    }
-
-    #[test]
-    fn any_values_are_survived(
-        column in prop::sample::select(&[
-            "calls.account", "calls.ops", "calls.bytes", "calls.scopes", "calls.collections",
-            "refusals.count", "refusals.wait", "refusals.error", "clock.at", "clock.wall",
-        ][..]),
-        value in prop::sample::select(&[
-            "0", "-1", "9223372036854775807", "-9223372036854775808", "253402300799000000", "''",
-            "'[]'", r#"'{"a":-1}'"#, r#"'{"a":"%"}'"#, "CAST(x'ff00' AS TEXT)", "hex(zeroblob(9999))",
-        ][..]),
-    ) {
-        let dir = TempDir::new().unwrap();
-        fs::write(dir.path().join(file::NAME), good_file()).unwrap();
-        let (table, column) = column.split_once('.').unwrap();
-        let connection = rusqlite::Connection::open(dir.path().join(file::NAME)).unwrap();
-        prop_assume!(connection.execute(&format!("UPDATE {table} SET {column} = {value}"), []).is_ok());
-        drop(connection);
-        assert_survives(dir.path());
-    }
 }
