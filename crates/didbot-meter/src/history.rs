@@ -60,8 +60,7 @@ struct RouteTraffic {
 /// One account's calls.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Usage {
-    pub(crate) admitted: u64,
-    /// Of the admitted calls.
+    /// Of the calls that went through. In shadow mode that is all of them.
     pub(crate) cost: Cost,
     /// How often it was refused, for each reason.
     pub(crate) refusals: Vec<(Box<str>, u64)>,
@@ -136,7 +135,7 @@ impl Period {
         let mut accounts = HashMap::<_, Usage>::new();
         for (account, usage) in self.slots(now).flatten().flat_map(|slot| &slot.accounts) {
             let total = accounts.entry(account).or_default();
-            total.admit(usage.admitted, usage.cost);
+            add_cost(&mut total.cost, usage.cost, 1);
             usage.refusals.iter().for_each(|(reason, count)| total.refuse(reason, *count));
         }
         accounts
@@ -155,18 +154,22 @@ impl Slot {
         }
         let usage = self.accounts.entry(record.account.clone()).or_default();
         let cost = Cost { ops: record.call.ops().unwrap_or(1).into(), bytes: record.call.bytes() };
+        if record.refused().is_none_or(|refused| !refused.is_enforced) {
+            add_cost(&mut usage.cost, cost, record.count());
+        }
         if let Some(refused) = record.refused() {
             usage.refuse(refused.reason(), refused.count);
             self.refused.add(&record.call, cost, refused.count);
         } else {
-            usage.admit(1, cost);
             self.admitted.add(&record.call, cost, 1);
         }
     }
 
     /// The heavy accounts stay, and no count is ever too high.
     fn forget_the_lighter_half(&mut self) {
-        let weight = |usage: &Usage| usage.cost.ops + usage.cost.bytes / 1024 + usage.refused();
+        let weight = |usage: &Usage| {
+            usage.cost.ops.saturating_add(usage.cost.bytes / 1024 + usage.refused())
+        };
         let mut accounts = Vec::from_iter(self.accounts.drain());
         let half = accounts.len() / 2;
         accounts.select_nth_unstable_by_key(half, |(_, usage)| weight(usage));
@@ -211,11 +214,6 @@ impl Traffic {
 }
 
 impl Usage {
-    fn admit(&mut self, calls: u64, cost: Cost) {
-        self.admitted += calls;
-        add_cost(&mut self.cost, cost, 1);
-    }
-
     fn refuse(&mut self, reason: &str, count: u64) {
         match self.refusals.iter_mut().find(|(it, _)| **it == *reason) {
             Some((_, total)) => *total += count,
@@ -279,6 +277,19 @@ mod tests {
         let accounts = hour.accounts(START);
         assert!(accounts.len() <= ACCOUNTS_PER_SLOT);
         assert_eq!(accounts[&"heavy".parse::<Account>().unwrap()].refused(), 500);
+    }
+
+    #[test]
+    fn an_account_has_written_what_shadow_mode_let_through() {
+        let (history, mut shadow) = (History::new(), refused(START, "a", "ops"));
+        if let Outcome::Refused(refused) = &mut shadow.outcome {
+            (refused.is_enforced, refused.count) = (false, 5);
+        }
+        [admitted(START, "a"), refused(START, "a", "ops"), shadow]
+            .iter()
+            .for_each(|it| history.add(it));
+        let usage = history.periods()[0].accounts(START).into_values().next().unwrap();
+        assert_eq!((usage.cost, usage.refused()), (Cost { ops: 6, bytes: 1_800 }, 6));
     }
 
     #[test]

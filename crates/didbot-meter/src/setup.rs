@@ -10,7 +10,7 @@ use std::{
 use didbot_budget::internal::{DAY, Figures, Micros};
 use didbot_config::{
     Config, ConfigError,
-    internal::{Findings, ProxySection, Settings},
+    internal::{Findings, Owner, ProxySection, Settings},
 };
 
 use crate::{figures::duration, upstream::Address};
@@ -98,20 +98,24 @@ impl Setup {
 
     /// A restart restores only what the journal still has.
     pub(crate) fn keep_warnings(&self) -> Findings {
-        let (file, settings) = (self.config.sections(), &self.settings);
-        let own = settings.plans.values().chain(settings.accounts.values().flatten());
-        let periods = own.chain([&settings.writes]).flat_map(|it| &*it.named).map(|it| match it {
-            Figures::Window { period, .. } => *period,
-            Figures::Bucket(_) => 0,
+        let file = self.config.sections();
+        let time_to_come_back = |figures| match figures {
+            Figures::Window { period, .. } => period,
+            Figures::Bucket(rate) => rate.time_to_fill(),
+        };
+        let limits = self.settings.owners().flat_map(|Owner { allowance: it, .. }| {
+            [it.ops, it.bytes].map(Figures::Bucket).into_iter().chain(it.named.iter().copied())
         });
         let mut warnings = Findings::default();
-        if let Some(longest) = periods.max().filter(|longest| *longest > self.keep())
+        if let Some(longest) =
+            limits.map(time_to_come_back).max().filter(|longest| *longest > self.keep())
             && file.proxy.state_dir.is_some()
             && file.store.is_none()
         {
             let (keep, longest) = (duration(self.keep()), duration(longest));
             let message = format_args!(
-                "{keep}, but a window's period is {longest}, so a restart or a reload forgets part of it"
+                "{keep}, but a limit takes {longest} to come back in full, so a restart or a reload \
+                 forgets part of what was spent"
             );
             warnings.add("proxy.keep", message);
         }

@@ -177,7 +177,7 @@ async fn an_operator_reads_the_page_and_looks_up_a_complaint_on_a_desk_and_on_a_
     browser.evaluate("document.querySelector('button').click()").await;
     let refusals = browser.text_of("#refusals").await;
     assert!(
-        refusals.contains("daily: 141 times") && refusals.contains("Its wait ends at"),
+        refusals.contains("daily: 141 times") && refusals.contains("It had to wait until"),
         "{refusals}"
     );
     let lines = format!("[accounts.\"{IMPORTER}\"]\nwindows.daily.limit = 4_800\n");

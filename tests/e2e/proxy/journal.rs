@@ -309,10 +309,16 @@ async fn with_a_store_the_journal_charges_nothing_again() {
 }
 
 #[test]
-fn check_warns_of_a_window_that_is_longer_than_the_journal() {
-    let config = "proxy.state_dir = 's'\nwindows.w = { unit = 'ops', limit = 999, period = '30d' }";
-    let warns = |more| {
-        check::run(&["check", "didbot.toml"], &format!("{more}\n{config}")).1.contains("forgets")
-    };
-    assert_eq!([warns(""), warns("proxy.keep = '30d'")], [true, false]);
+fn check_warns_of_a_limit_that_takes_longer_to_come_back_than_the_journal_keeps_a_call() {
+    for limit in [
+        "windows.w = { unit = 'ops', limit = 999, period = '30d' }",
+        "buckets.b = { per_day = 100, burst = 3_000 }",
+        "accounts.a = { ops_per_hour = 10, ops_burst = 7_200 }",
+    ] {
+        let warns = |keep| {
+            let config = format!("proxy.state_dir = 's'\n{keep}\n{limit}");
+            check::run(&["check", "didbot.toml"], &config).1.contains("takes 30d to come back")
+        };
+        assert_eq!([warns(""), warns("proxy.keep = '30d'")], [true, false], "{limit}");
+    }
 }

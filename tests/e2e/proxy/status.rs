@@ -76,6 +76,57 @@ async fn a_wrong_secret_shows_in_health_but_forged_tokens_beside_good_ones_do_no
 }
 
 #[tokio::test]
+#[ignore = "needs the PDS"]
+async fn when_only_bad_tokens_come_the_pds_tells_whether_the_secret_is_wrong() {
+    let (_pds, proxy) = Pds::behind_proxy(ADMIN, &[("ACCOUNTS", "1")]);
+    let [alices, bobs] = [ALICE, BOB].map(access_token);
+    let [(signed, _), (_, signature)] = [&alices, &bobs].map(|it| it.rsplit_once('.').unwrap());
+    let send_bad_tokens = async || {
+        for _ in 0..5 {
+            let request = client().post(format!("{}{CREATE}", proxy.url));
+            assert_eq!(json_of(request.bearer_auth(format!("{signed}.{signature}"))).await.0, 400);
+        }
+    };
+    send_bad_tokens().await;
+    assert_health(&proxy, "tokens", "ok", true).await;
+
+    let secret = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&secret, "wrong").unwrap();
+    assert!(proxy.reload(&format!("{ADMIN}\nproxy.jwt_secret_file = {:?}", secret.path())).await);
+    send_bad_tokens().await;
+    assert_health(&proxy, "tokens", "failing", false).await;
+}
+
+#[tokio::test]
+async fn a_request_too_large_for_its_route_is_explained_by_its_key_and_not_by_a_budget() {
+    let state = State::new().await;
+    let config = state.config(10, "limits.max_blob_bytes = 2_048");
+    let proxy = Program::serve(&config, &state.upstream);
+    let chunk = http_body::Frame::data(bytes::Bytes::from(vec![0; 3_000]));
+    let chunks = http_body_util::StreamBody::new(futures_util::stream::iter([Ok::<
+        _,
+        std::io::Error,
+    >(chunk)]));
+    let batch = r#"{"writes": [{}, {}, {}, {}]}"#;
+    let blob_key =
+        "<code>limits.max_blob_bytes</code> sets that size for all accounts, and is now 2 KiB.";
+    for (did, path, body, words) in [
+        (ALICE, UPLOAD, vec![0; 3_000].into(), blob_key),
+        (BOB, UPLOAD, reqwest::Body::wrap(chunks), blob_key),
+        ("did:plc:carol", APPLY, batch.into(), "max_batch_writes</code> sets that size"),
+        ("did:plc:dave", APPLY, "{".into(), "malformed"),
+    ] {
+        assert_ne!(json_of(post(&proxy, path, did).body(body)).await.0, 200);
+        let page = page(&proxy, &format!("/account?q={did}")).await;
+        assert!(page.contains(words) && !page.contains("To double"), "{page}");
+    }
+    // Bob's upload was not read to its end, so a replay cannot tell whether it would fit.
+    proxy.stop().await;
+    let report = replay::report(&config);
+    assert_eq!([&report["actual"]["refused"], &report["replayed"]["refused"]], [2, 2]);
+}
+
+#[tokio::test]
 async fn an_accounts_page_says_why_and_until_when_and_its_lines_raise_the_budget() {
     let state = State::new().await;
     let proxy = state.serve(10, NAMED_LIMITS);

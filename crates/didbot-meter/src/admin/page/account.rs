@@ -2,9 +2,9 @@
 
 use std::{iter, sync::Arc};
 
-use didbot_budget::internal::{Figures, Limit, Rate, Unit, limit};
+use didbot_budget::internal::{Figures, Limit, Rate, Route, Rules, Unit, limit};
 use didbot_config::internal::Settings;
-use didbot_serve::write_meter::Account;
+use didbot_serve::write_meter::{Account, RefusalKind};
 use maud::{Markup, html};
 
 use super::{Level, fetch_handles, frame, limit_name, refill};
@@ -57,7 +57,7 @@ pub(in crate::admin) async fn render(admin: &Arc<Admin>, current: &Current, name
             h2 { "Why it was refused" }
             @if refusals.is_empty() { p { "There is no refusal on record." } }
             @for record in refusals.iter().rev() {
-                @if let Some(refused) = record.refused() { (refusal(record, refused, now)) }
+                @if let Some(refused) = record.refused() { (refusal(record, refused, now, &current.settings.rules)) }
             }
         }
         (raise(&account, &refusals, &levels, &current.settings))
@@ -66,8 +66,9 @@ pub(in crate::admin) async fn render(admin: &Arc<Admin>, current: &Current, name
     frame(None, name, content)
 }
 
-fn refusal(record: &Record, refused: &Refused, now: Reading) -> Markup {
+fn refusal(record: &Record, refused: &Refused, now: Reading, rules: &Rules) -> Markup {
     let Record { at, call, .. } = record;
+    let route = rules.route(call.name());
     html! {
         div.refusal {
             strong {
@@ -78,15 +79,20 @@ fn refusal(record: &Record, refused: &Refused, now: Reading) -> Markup {
                 "The last was " (duration(now.at.saturating_sub(*at))) " ago, at " (now.date_of(*at)) ": "
                 (call.name()) " (ops: " (grouped(call.ops().unwrap_or(1).into()))
                 ", size: " (size(call.bytes())) "). "
-                @match refused.wait.map(|wait| at.saturating_add(wait)) {
-                    Some(until) if until > now.at => {
-                        strong { "Its wait ends at " (now.date_of(until)) ", which is in " (duration(until - now.at)) "." }
+                @match (refused.wait.map(|wait| at.saturating_add(wait)), &refused.limit) {
+                    (Some(until), _) if until > now.at => {
+                        strong { "It had to wait until " (now.date_of(until)) ", which is in " (duration(until - now.at)) "." }
                     }
-                    Some(until) => { "Its wait ended at " (now.date_of(until)) "." }
-                    None => {
-                        @if let Some(limit) = &refused.limit { "It is more than the limit " code { (limit) } " takes at once. " }
-                        "Waiting does not help."
+                    (Some(until), _) => { "It had to wait until " (now.date_of(until)) ", which has passed." }
+                    _ if is_too_large_for_route(record, rules) => {
+                        @let (key, most) = route_limit(route, refused, rules);
+                        "It was too large for its route, so waiting does not help. "
+                        code { (key) } " sets that size for all accounts, and is now " (most) "."
                     }
+                    (None, Some(limit)) => {
+                        "It was more than the limit " code { (limit) } " takes at once, so waiting does not help."
+                    }
+                    (None, None) => "The request was malformed or too slow. No budget changes that.",
                 }
                 @if !refused.is_enforced { " Shadow mode let it through." }
             }
@@ -94,27 +100,54 @@ fn refusal(record: &Record, refused: &Refused, now: Reading) -> Markup {
     }
 }
 
-/// Lines that double each limit that refused the account, or else its two own buckets.
+/// Such a refusal names the limit `bytes`, or none, but no account's budget would admit the call.
+fn is_too_large_for_route(record: &Record, rules: &Rules) -> bool {
+    record.is_cut_short() || rules.route(record.call.name()).price(&record.call).is_err()
+}
+
+/// The key that sets the size which `refused` went over, and its value.
+fn route_limit(route: &Route, refused: &Refused, rules: &Rules) -> (String, String) {
+    let (own, name) = (rules.spec().routes.get(&*route.name), &route.name);
+    if refused.error == RefusalKind::PayloadTooLarge.as_str() {
+        let key = match own.and_then(|it| it.max_bytes) {
+            Some(_) => format!("routes.{name}.max_bytes"),
+            None if &**name == "uploadBlob" => "limits.max_blob_bytes".into(),
+            None => "limits.max_body_bytes".into(),
+        };
+        return (key, size(route.max_cost().bytes));
+    }
+    let key = match own.and_then(|it| it.max_batch_writes) {
+        Some(_) => format!("routes.{name}.max_batch_writes"),
+        None => "limits.max_batch_writes".into(),
+    };
+    (key, grouped(route.max_batch_writes.unwrap_or(1).into()))
+}
+
+/// Lines that double each limit that refused the account. If it was never refused, they double its
+/// two own buckets.
 fn raise(account: &Account, refusals: &[Record], levels: &[Level], settings: &Settings) -> Markup {
-    let name_of = |record: &Record| record.refused()?.limit.clone();
-    let mut names = Vec::from_iter(refusals.iter().filter_map(name_of));
-    if names.is_empty() {
+    let mut by_budget = refusals.to_vec();
+    by_budget.retain(|it| !is_too_large_for_route(it, &settings.rules));
+    let mut names = Vec::from_iter(by_budget.iter().filter_map(|it| it.refused()?.limit.clone()));
+    if refusals.is_empty() {
         names.extend([limit::OPS, limit::BYTES].map(String::from));
     }
     let has_refused = |limit: &str| names.iter().any(|name| name == limit);
     let calls = limits::calls(settings);
     let limits = levels.iter().map(|it| &it.limit).chain(&calls).filter(|it| has_refused(&it.name));
-    let mut lines = Vec::from_iter(limits.flat_map(|it| doubled(it, account, refusals)));
-    if let Some(cap) = settings.rules.spec().calls.in_flight
-        && has_refused(limit::IN_FLIGHT)
-    {
-        let (section, key) = ("calls".into(), "in_flight".into());
-        lines.push(Setting { section, key, value: 2 * u64::from(cap) });
+    let mut lines = Vec::from_iter(limits.flat_map(|it| doubled(it, account, &by_budget)));
+    let caps = [
+        (limit::IN_FLIGHT, "calls", "in_flight", settings.rules.spec().calls.in_flight),
+        (limit::SCOPES, "limits", "max_scopes", Some(settings.max_scopes)),
+    ];
+    for (name, section, key, cap) in caps {
+        if let Some(value) = cap.filter(|_| has_refused(name)).map(|it| it.saturating_mul(2).into())
+        {
+            lines.push(Setting { section: section.into(), key: key.into(), value });
+        }
     }
     lines.sort_by(|a, b| a.section.cmp(&b.section));
 
-    let is_past_route_limit =
-        |it: &Record| settings.rules.route(it.call.name()).price(&it.call).is_err();
     html! {
         @if !lines.is_empty() {
             section #raise {
@@ -128,12 +161,6 @@ fn raise(account: &Account, refusals: &[Record], levels: &[Level], settings: &Se
                     p.problem {
                         "A shared bucket keeps the whole host within an outside limit, such as a relay's. "
                         "Raise it only if that limit has room."
-                    }
-                }
-                @if refusals.iter().any(is_past_route_limit) {
-                    p {
-                        "One request was larger than its route allows for any account. That size is set in "
-                        code { "[limits]" } ", or with the route."
                     }
                 }
             }

@@ -184,7 +184,7 @@ fn most_active(admin: &Admin, rows: &[&Row<'_>], levels: &[Vec<Level>]) -> Marku
         section #writers {
             h2 { "Who writes most" }
             @if rows.is_empty() {
-                p { "No write was admitted in the last day." }
+                p { "Nobody wrote in the last day." }
             } @else {
                 table {
                     tr { th { "account" } th { "ops, day" } th { "ops, hour" } th { "nearest limit" } }
