@@ -17,8 +17,8 @@ use tokio::runtime::{self, Runtime};
 
 use self::past::{HOUR, PastCalls, SECOND};
 use crate::{
-    harness::{Target::AtMost, compare, figure, median, medians, nanos, release_program, report},
-    proxy::{Server, micros_a_write, stand_in},
+    harness::{Target::AtMost, compare, figure, medians, nanos, release_program, report},
+    proxy::{Server, WRITES_PER_ROUND, micros_a_write, stand_in},
 };
 
 const ROUNDS: usize = 15;
@@ -54,6 +54,8 @@ fn cpu(program: &Path, runtime: &Runtime, pds: SocketAddr) {
     );
     runtime.block_on(async { tokio::time::sleep(std::time::Duration::from_secs(2)).await });
     let ratio = (with.cpu_nanos() - before[0]) as f64 / (without.cpu_nanos() - before[1]) as f64;
+    let written = replay(program, dirs[0].path())["calls"].as_u64();
+    assert_eq!(written, Some((ROUNDS * WRITES_PER_ROUND) as u64), "the journal has every write");
     let work = "the proxy's CPU for a write, with the journal";
     compare(work, "µs", micros * ratio, ("without it", micros), AtMost(1.1));
 }
@@ -79,15 +81,15 @@ fn large(program: &Path, pds: SocketAddr, calls: i64) {
     let mut server = None;
     let start = nanos(|| server = Some(Server::ours(program, dir.path(), pds, LIMITS)));
     let admin = server.as_ref().and_then(|it| it.admin).expect("it has an admin listener");
-    let page = median(Vec::from_iter((0..5).map(|_| nanos(|| load_page(admin)))));
-    let replay = nanos(|| {
-        let replay =
-            Command::new(program).args(["replay", "didbot.toml"]).current_dir(&dir).output();
-        assert!(replay.expect("it runs").status.success());
-    });
-    for (work, nanos, goal) in
-        [("a start", start, 5), ("the page", page, 1), ("a replay", replay, 10)]
-    {
+    let pages = ["/".into(), format!("/account?q={}", dids[0])]
+        .map(|path| (0..5).map(|_| nanos(|| load_page(admin, &path))).fold(0.0, f64::max));
+    let replay = nanos(|| assert_eq!(replay(program, dir.path())["calls"], calls));
+    for (work, nanos, goal) in [
+        ("a start", start, 5),
+        ("the slowest of 5 status pages", pages[0], 1),
+        ("the slowest of 5 account pages", pages[1], 1),
+        ("a replay", replay, 10),
+    ] {
         let (work, millis) = (format!("{work}, with {of_size}"), nanos / 1e6);
         match calls {
             1_000_000 => {
@@ -98,9 +100,15 @@ fn large(program: &Path, pds: SocketAddr, calls: i64) {
     }
 }
 
-fn load_page(admin: SocketAddr) {
+fn replay(program: &Path, dir: &Path) -> serde_json::Value {
+    let replay =
+        Command::new(program).args(["replay", "didbot.toml", "--json"]).current_dir(dir).output();
+    serde_json::from_slice(&replay.expect("it runs").stdout).expect("it prints a report")
+}
+
+fn load_page(admin: SocketAddr, path: &str) {
     let (mut stream, mut page) = (TcpStream::connect(admin).expect("it listens"), String::new());
-    stream.write_all(b"GET / HTTP/1.0\r\n\r\n").expect("it reads");
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).expect("it reads");
     stream.read_to_string(&mut page).expect("it answers");
     assert!(page.contains("bot.example.com"));
 }

@@ -22,6 +22,7 @@ use crate::harness::{Target, compare, figure, medians, release_program, report};
 const ROUNDS: usize = 9;
 const CONNECTIONS: usize = 32;
 const WRITES_PER_CONNECTION: usize = 1_000;
+pub const WRITES_PER_ROUND: usize = CONNECTIONS * WRITES_PER_CONNECTION;
 const RECORD: &[u8] = &[b' '; 300];
 const UPLOAD_BYTES: usize = 50 << 20;
 const SECRET: &str = "the secret of a stand-in PDS";
@@ -56,7 +57,7 @@ pub fn micros_a_write(runtime: &Runtime, server: &Server) -> f64 {
     let before = server.cpu_nanos();
     let callers = requests.iter().map(|it| send(server.address, it, WRITES_PER_CONNECTION));
     runtime.block_on(join_all(callers));
-    (server.cpu_nanos() - before) as f64 / 1e3 / (CONNECTIONS * WRITES_PER_CONNECTION) as f64
+    (server.cpu_nanos() - before) as f64 / 1e3 / WRITES_PER_ROUND as f64
 }
 
 /// A PDS that reads each write and stores nothing.
