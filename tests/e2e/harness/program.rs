@@ -108,8 +108,13 @@ pub fn stock_config(changes: &str) -> String {
 
 /// An access token for `did` that the proxy accepts and that does not expire during a test.
 pub fn access_token(did: &str) -> String {
+    token_with(&json!({ "sub": did, "exp": u32::MAX }))
+}
+
+/// An access token with these claims.
+pub fn token_with(claims: &serde_json::Value) -> String {
     let header = BASE64.encode(r#"{"typ":"at+jwt","alg":"HS256"}"#);
-    let claims = BASE64.encode(json!({ "sub": did, "exp": u32::MAX }).to_string());
+    let claims = BASE64.encode(claims.to_string());
     let signed = format!("{header}.{claims}");
     let mac = Hmac::<sha2::Sha256>::new_from_slice(SECRET.as_bytes()).unwrap();
     format!("{signed}.{}", BASE64.encode(mac.chain_update(&signed).finalize().into_bytes()))

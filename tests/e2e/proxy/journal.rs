@@ -11,12 +11,14 @@ use super::{
     status::{ADMIN, health, page},
     *,
 };
+use crate::harness::program::token_with;
 
 pub const BOB: &str = "did:plc:bob";
 /// None of them refills during a test.
 pub const NAMED_LIMITS: &str = "
     buckets.follows = { collections = ['app.bsky.graph.follow'], per_day = 1, burst = 50 }
     buckets.relay = { shared = true, unit = 'calls', per_day = 1, burst = 20 }
+    windows.apps = { scope = 'app', routes = ['createRecord'], limit = 5, period = '1d' }
     windows.daily = { unit = 'ops', limit = 100, period = '1d' }";
 
 /// A `state_dir`, and a stand-in for the PDS that turns down the body `expired`.
@@ -77,20 +79,27 @@ pub async fn spend_some_of_everything(proxy: &Program) -> [Value; 2] {
     assert_eq!(json_of(post(proxy, APPLY, ALICE).json(&batch)).await.0, 200);
     assert_eq!(json_of(post(proxy, UPLOAD, ALICE).body("expired")).await.0, 400);
     assert_eq!(write(proxy, ALICE, 8).await, [200, 200, 200, 200, 200, 200, 200, 429]);
-    assert_eq!(write(proxy, BOB, 1).await, [200]);
+    let through_app = client().post(format!("{}{CREATE}", proxy.url)).bearer_auth(bobs_app_token());
+    assert_eq!(json_of(through_app.body("{}")).await.0, 200);
 
     let [alice, bob] = budgets(proxy).await;
     assert_eq!(alice["buckets"]["follows"]["remaining"], 48);
     assert_eq!(alice["windows"]["daily"]["remaining"], 90);
+    assert_eq!(bob["windows"]["apps"]["remaining"], 4);
     let relay = |budget: &Value| budget["buckets"]["relay"]["remaining"].as_u64().unwrap();
     assert!(relay(&alice) < relay(&bob) && relay(&bob) <= 11);
     [alice, bob]
 }
 
+fn bobs_app_token() -> String {
+    token_with(
+        &json!({ "sub": BOB, "exp": u32::MAX, "client_id": "https://app.test/caf%C3%A9.json" }),
+    )
+}
+
 pub async fn budgets(proxy: &Program) -> [Value; 2] {
-    let ask =
-        |did| client().get(format!("{}/xrpc/_budget", proxy.url)).bearer_auth(access_token(did));
-    [json_of(ask(ALICE)).await.1, json_of(ask(BOB)).await.1]
+    let ask = |token| client().get(format!("{}/xrpc/_budget", proxy.url)).bearer_auth(token);
+    [json_of(ask(access_token(ALICE))).await.1, json_of(ask(bobs_app_token())).await.1]
 }
 
 /// Waits until `/health` tells of a problem of the journal, which the log must have said once.
@@ -147,17 +156,32 @@ async fn it_is_private_holds_no_token_or_content_and_survives_sigkill() {
 #[tokio::test]
 async fn a_journal_of_format_1_opens_whole() {
     let state = State::new().await;
-    let expected = spend_some_of_everything(&state.serve(10, NAMED_LIMITS)).await;
-    let schema = || -> String {
-        let query = "SELECT group_concat(sql ORDER BY name) FROM sqlite_schema";
-        state.open().query_row(query, [], |row| row.get(0)).unwrap()
+    let proxy = state.serve(10, NAMED_LIMITS);
+    let expected = spend_some_of_everything(&proxy).await;
+    proxy.stop().await;
+    // The schema, and the rows without their times.
+    let contents = || {
+        let call = "account, route, ops, bytes, scopes, collections";
+        [
+            "group_concat(sql ORDER BY name) FROM sqlite_schema".into(),
+            format!("group_concat(json_array({call}, refunded)) FROM calls"),
+            format!(
+                "group_concat(json_array({call}, count, error, limit_name, enforced)) FROM refusals"
+            ),
+        ]
+        .map(|it| {
+            state
+                .open()
+                .query_row(&format!("SELECT {it}"), [], |row| row.get::<_, String>(0))
+                .unwrap()
+        })
     };
-    let todays_schema = schema();
+    let todays = contents();
     fs::remove_dir_all(state.dir()).unwrap();
     fs::create_dir(state.dir()).unwrap();
     // It records the same calls. No time may have passed since, or the buckets would be full.
     fs::write(state.file(), include_bytes!("journal-1.sqlite")).unwrap();
-    assert_eq!(schema(), todays_schema, "a new schema needs a new format number");
+    assert_eq!(contents(), todays, "a change needs a new format number");
     state.open().execute("UPDATE clock SET wall = unixepoch() * 1000000", []).unwrap();
 
     let proxy = state.serve(10, NAMED_LIMITS);
