@@ -74,6 +74,12 @@ fn it_meters_the_routes_of_plain_init_and_plans_the_same_log() {
 }
 
 #[test]
+fn check_says_in_hours_how_soon_one_account_can_bring_the_log_to_its_checkpoint() {
+    let (_, report) = check::run(&["check", "didbot.toml"], &recommended("enforce"));
+    assert!(report.contains("in 3.2 hours, or 2.8 hours if"), "{report}");
+}
+
+#[test]
 fn the_bypass_key_is_named_if_the_pds_has_one_and_asked_for_if_its_limits_are_on() {
     let seen = |more: &str| {
         let (_, config, warning) = init(&pds_env(more));

@@ -228,14 +228,18 @@ fn plan(settings: &Settings) -> Rows {
         ),
         "log once the burst is spent" => format!("{} an hour", size(plan.sustained_log_bytes_per_hour)),
         format!("checkpoint at {}", size(settings.checkpoint_log_bytes)) => format!(
-            "in {:.1} days, or {:.1} days if every hour reached the bound",
-            plan.days_to_checkpoint, plan.days_to_checkpoint_at_bound
+            "in {}, or {} if every hour reached the bound",
+            days_or_hours(plan.days_to_checkpoint), days_or_hours(plan.days_to_checkpoint_at_bound)
         ),
         "an empty ops bucket" => format!("is full in {:.1} minutes", plan.minutes_to_refill_ops),
         "the largest request" => format!(
             "{}, once every {:.1} seconds", size(plan.largest_request_bytes), plan.seconds_per_largest_request
         ),
     ]
+}
+
+fn days_or_hours(days: f64) -> String {
+    if days < 1.0 { format!("{:.1} hours", days * 24.0) } else { format!("{days:.1} days") }
 }
 
 fn relay(Relay { limit, one_account, all_accounts, not_shared, not_metered }: Relay) -> Rows {
