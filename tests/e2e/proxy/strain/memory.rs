@@ -77,6 +77,26 @@ async fn forty_accounts_that_stall_large_bodies_take_under_400_mib() {
     }
 }
 
+/// No total refuses a small body, so these take memory in step with their number.
+#[tokio::test]
+async fn a_connection_that_stalls_a_small_body_takes_under_200_kib() {
+    const CONNECTIONS: usize = 20 * ACCOUNTS;
+    allow_many_sockets();
+    let [_, (config, variable), _] = setups();
+    let proxy = capped_proxy(&config, variable).await;
+    let before = memory(&proxy, "VmHWM");
+
+    let mut stalled = Vec::new();
+    for n in 0..CONNECTIONS {
+        let head = wire::head(APPLY, &format!("did:plc:{}", n % ACCOUNTS), "", 100_000);
+        stalled.push(wire::send(&proxy.url, &[head.as_bytes(), &[b' '; 64 << 10]]).await);
+    }
+    small_writes_pass(&proxy, &["identity"]).await;
+    let each = (memory(&proxy, "VmHWM") - before) as usize / CONNECTIONS / 1024;
+    println!("{each} KiB for each connection");
+    assert!((64..200).contains(&each), "{each} KiB");
+}
+
 #[tokio::test]
 async fn an_account_that_stalls_large_brotli_bodies_leaves_a_decoder_for_another() {
     let proxy = in_front_of(echo(), &stock_config("")).await;

@@ -7,6 +7,7 @@ mod soak;
 
 use std::{env, fs, process::Command, thread};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval};
 
 use super::*;
@@ -26,6 +27,11 @@ fn pace(per_second: u32) -> Interval {
 
 fn workers() -> usize {
     thread::available_parallelism().unwrap().get()
+}
+
+fn allow_many_sockets() {
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
 }
 
 fn command_under_ulimit(limit: &str) -> Command {

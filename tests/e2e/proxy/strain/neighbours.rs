@@ -3,7 +3,6 @@
 use std::{convert::Infallible, io::Write};
 
 use futures_util::future::{join_all, pending};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::*;
 
@@ -65,8 +64,7 @@ async fn compressed_giants_cost_another_account_no_write() {
 
 #[tokio::test]
 async fn a_thousand_stalled_bodies_cost_another_account_no_write() {
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    allow_many_sockets();
     let proxy = capped_proxy().await;
     // As brotli, it fills a part of the largest window, and never ends.
     let mut encoder = brotli::CompressorWriter::new(Vec::new(), 4096, 2, 24);
