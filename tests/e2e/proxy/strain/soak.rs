@@ -1,4 +1,5 @@
-//! Accounts come and go, are refused, hang up and dawdle, and the proxy keeps nothing of it.
+//! Accounts come and go, are refused, hang up and dawdle, and the proxy keeps nothing of it. Its
+//! journal is on, and it reloads in the middle of each round.
 
 use std::{
     collections::BTreeMap,
@@ -21,7 +22,9 @@ const BUCKETS: [(f64, f64); 2] = [(5.0, 5.0), (8_000.0, 5_000.0)];
 const CONFIG: &str = "
     writes = { ops_burst = 5, ops_per_hour = 18_000, bytes_burst = 8_000, bytes_per_hour = 18_000_000 }
     limits = { max_batch_writes = 3, max_body_bytes = 4_000, body_timeout = '150ms' }
-    proxy.admin_listen = '127.0.0.1:0'";
+    buckets.host = { shared = true, unit = 'calls', per_hour = 720_000, burst = 200 }
+    windows.quota = { unit = 'ops', limit = 60, period = '10s' }
+    proxy = { admin_listen = '127.0.0.1:0', state_dir = 'state' }";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Manner {
@@ -44,14 +47,15 @@ type Ledger = Arc<Mutex<BTreeMap<String, Vec<Landed>>>>;
 
 /// A PDS that notes what lands, by the account and time that a write names in its headers.
 fn pds(ledger: Ledger, start: Instant) -> Router {
-    Router::new().fallback(async move |headers: HeaderMap, body: Bytes| {
+    let note = async move |headers: HeaderMap, body: Bytes| {
         let header = |name| headers[name].to_str().unwrap();
         let ops =
             serde_json::from_slice::<Value>(&body).unwrap()["writes"].as_array().unwrap().len();
         let (sent, arrived) = (header("sent").parse().unwrap(), start.elapsed().as_secs_f64());
         let landed = Landed { sent, arrived, cost: [ops as f64, body.len() as f64] };
         ledger.lock().unwrap().entry(header("account").into()).or_default().push(landed);
-    })
+    };
+    Router::new().fallback_service(axum::routing::post(note))
 }
 
 /// The `n`th write, which ends with its status unless it hangs up.
@@ -137,8 +141,11 @@ async fn a_soak_keeps_every_accounts_bound_and_leaves_no_memory_task_or_file_beh
     for round in 1..=ROUNDS {
         let (client, mut ticks, mut writes) = (client(), pace(WRITES_PER_SECOND), JoinSet::new());
         let count = length().as_secs() as usize * WRITES_PER_SECOND as usize / ROUNDS as usize;
-        for n in numbers.by_ref().take(count) {
+        for (index, n) in numbers.by_ref().take(count).enumerate() {
             ticks.tick().await;
+            if index == count / 2 {
+                assert!(proxy.reload(CONFIG).await);
+            }
             let to = (proxy.url.clone(), client.clone());
             writes.spawn(write(n, &mut rng, to, start.elapsed().as_secs_f64()));
         }
