@@ -218,7 +218,7 @@ async fn all_accounts_share_max_buffered_bytes_and_a_small_body_always_passes() 
 #[tokio::test]
 async fn a_body_counts_as_buffered_until_its_handler_takes_it() {
     let meter = WriteMeter::new(&"limits.max_buffered_bytes = '2 MiB'".parse().unwrap()).unwrap();
-    let hand_back = service_fn(async |request: http::Request<Body>| {
+    let hand_back = service_fn(|request: http::Request<Body>| async {
         Ok::<_, std::convert::Infallible>(http::Response::new(request.into_body()))
     });
     let send = async |len| {
