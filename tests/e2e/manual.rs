@@ -11,7 +11,7 @@ fn pages() -> Vec<(PathBuf, String)> {
     let docs = fs::read_dir("../docs").unwrap().map(|entry| entry.unwrap().path());
     let docs = docs.filter(|path| path.extension().is_some_and(|it| it == "md"));
     let read = |path| fs::read_to_string(&path).map(|text| (path, text)).unwrap();
-    docs.chain(["../README.md".into()]).map(read).collect()
+    docs.chain(["../CHANGELOG.md".into(), "../README.md".into()]).map(read).collect()
 }
 
 /// The code blocks of one language, of which there must be some.
@@ -37,9 +37,20 @@ fn every_config_passes_the_startup_checks() {
 #[test]
 fn the_readme_gives_the_true_defaults() {
     let told = |config: Config| {
-        serde_json::to_value(WriteMeter::new(&config).unwrap().default_budget()).unwrap()
+        let budget = WriteMeter::new(&config).unwrap().default_budget();
+        [budget.ops(), budget.bytes()]
     };
-    assert_eq!(told(blocks("toml").pop().unwrap().parse().unwrap()), told(Config::default()));
+    let shown = blocks("toml").into_iter().rfind(|it| it.contains("these are the defaults"));
+    assert_eq!(told(shown.unwrap().parse().unwrap()), told(Config::default()));
+}
+
+#[test]
+fn the_readme_quotes_the_saas_example() {
+    let read = |name| fs::read_to_string(format!("../examples/saas/{name}.rs")).unwrap();
+    let example = ["main", "auth", "handlers"].map(read).concat();
+    for line in blocks("rust,ignore").pop().unwrap().lines().filter(|it| !it.starts_with("//")) {
+        assert!(example.contains(line), "{line}");
+    }
 }
 
 #[test]

@@ -5,14 +5,15 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     use axum::{body::Body, middleware::map_request, routing::post};
     use tower::ServiceExt;
 
-    const PATH: &str = "/xrpc/com.atproto.repo.uploadBlob";
     let auth = async |mut request: Request| {
-        identify(&mut request, "did:plc:alice").expect("it is an account");
+        identify(&mut request, "alice").expect("it is an account");
         request
     };
-    let app = metered(Router::new().route(PATH, post(async || "{}")))?.layer(map_request(auth));
-    for status in [200, 200, 200, 200, 429] {
-        let request = Request::post(PATH).body(Body::from(vec![0; 2 << 20]))?;
+    let router = Router::new().route("/projects/{project}/items", post(async || "added"));
+    let app = metered(router)?.layer(map_request(auth));
+    let batch = format!(r#"{{"items": {:?}}}"#, [0; 200]);
+    for status in [200, 200, 200, 200, 200, 429] {
+        let request = Request::post("/projects/7/items").body(Body::from(batch.clone()))?;
         assert_eq!(app.clone().oneshot(request).await?.status(), status);
     }
     Ok(())

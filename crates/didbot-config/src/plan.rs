@@ -27,7 +27,7 @@ pub struct CapacityPlan {
     pub percent_of_log_budget: f64,
     /// The log that an hour makes once the burst is spent.
     pub sustained_log_bytes_per_hour: u64,
-    /// Days of writing flat out until the log reaches the checkpoint.
+    /// Days of writing flat out until the log reaches `checkpoint_log_bytes`.
     pub days_to_checkpoint: f64,
     /// The same if every hour reached the hourly bound.
     pub days_to_checkpoint_at_bound: f64,

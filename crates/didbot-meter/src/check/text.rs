@@ -227,7 +227,7 @@ fn plan(settings: &Settings) -> Rows {
             size(plan.max_log_bytes_in_an_hour), plan.percent_of_log_budget, size(settings.log_budget_bytes)
         ),
         "log once the burst is spent" => format!("{} an hour", size(plan.sustained_log_bytes_per_hour)),
-        format!("checkpoint at {}", size(settings.checkpoint_log_bytes)) => format!(
+        format!("log reaches {}", size(settings.checkpoint_log_bytes)) => format!(
             "in {}, or {} if every hour reached the bound",
             days_or_hours(plan.days_to_checkpoint), days_or_hours(plan.days_to_checkpoint_at_bound)
         ),
