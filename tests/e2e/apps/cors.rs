@@ -6,7 +6,10 @@ use serde_json::{Value, json};
 use tokio::{net::TcpListener, process::Command};
 use tower_http::cors::{Any, CorsLayer};
 
-use crate::harness::app::{account, meter};
+use crate::harness::{
+    app::{account, meter},
+    chromium,
+};
 
 const CONFIG: &str = "
     routes.add = { path = '/{order}/notes' }
@@ -38,12 +41,9 @@ async fn serve(router: Router) -> String {
 /// What the page at `url` has put into its `pre`.
 async fn browse(url: &str) -> Value {
     let dir = tempfile::TempDir::new().unwrap();
-    let output = Command::new("chromium")
-        .args(["--headless", "--no-sandbox", "--disable-gpu", "--user-data-dir=profile"])
-        .args(["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"])
+    let output = Command::from(chromium(dir.path()))
         // Virtual time stands still while a fetch is under way.
         .args(["--virtual-time-budget=10000", "--dump-dom", url])
-        .current_dir(&dir)
         .output();
     let dom = String::from_utf8(output.await.expect("chromium is on PATH").stdout).unwrap();
     let shown = dom.split_once("<body><pre>").and_then(|(_, rest)| rest.split_once("</pre>"));

@@ -3,6 +3,7 @@
 pub mod app;
 mod build;
 mod cargo;
+mod chromium;
 pub mod journal;
 pub mod pds;
 mod process;
@@ -10,3 +11,4 @@ pub mod program;
 pub mod redis;
 
 pub use build::{built, released};
+pub use chromium::chromium;

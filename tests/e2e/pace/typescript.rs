@@ -21,6 +21,7 @@ use tokio::{sync::mpsc, time::timeout};
 use super::stock_pds::stock_pds;
 use crate::{
     harness::{
+        chromium,
         pds::{self, Pds, PdsAccount, json_printed_by, node_script},
         program::{Process, stock_config},
     },
@@ -120,12 +121,8 @@ async fn a_page_of_another_origin_is_paced_and_keeps_the_newest() {
     let PdsAccount { did, access_jwt, .. } = &pds.accounts[0];
     let url =
         format!("{}/?server={}&repo={did}&token={access_jwt}", stand_in(site).await, proxy.url);
-    let mut chromium = Command::new("chromium");
-    chromium
-        .args(["--headless", "--no-sandbox", "--disable-gpu", "--user-data-dir=profile"])
-        .args(["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]);
-    let chromium = chromium.arg(url).current_dir(project.dir()).stderr(Stdio::null());
-    let _chromium = Process(chromium.spawn().expect("chromium is on PATH"));
+    let browser = chromium(&project.dir()).arg(url).stderr(Stdio::null()).spawn();
+    let _browser = Process(browser.expect("chromium is on PATH"));
 
     let result = timeout(Duration::from_mins(2), results.recv()).await.unwrap().unwrap();
     let expected = json!({"answered": 58, "statuses": vec![200; 9], "card": "50"});

@@ -1,10 +1,9 @@
 //! Shadow mode, and the admin listener that an operator watches it on.
 
-use std::process::Command;
-
 use serde_json::json;
 
 use super::*;
+use crate::harness::chromium;
 
 const ADMIN: &str = "proxy.admin_listen = '127.0.0.1:0'";
 const MARKUP: &str = "did:x:</code><img src=x onerror=alert(1)>&amp;";
@@ -60,12 +59,9 @@ async fn the_admin_pages_are_not_on_the_public_listener() {
 /// The page's DOM and its picture.
 fn browse(proxy: &Program, is_dark: bool) -> (String, Vec<u8>) {
     let dir = tempfile::TempDir::new().unwrap();
-    let output = Command::new("chromium")
-        .args(["--headless", "--no-sandbox", "--disable-gpu", "--user-data-dir=profile"])
-        .args(["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"])
+    let output = chromium(dir.path())
         .arg(format!("--blink-settings=preferredColorScheme={}", u8::from(!is_dark)))
         .args(["--dump-dom", "--screenshot=page.png", &proxy.admin_url])
-        .current_dir(&dir)
         .output()
         .expect("chromium is on PATH");
     (String::from_utf8(output.stdout).unwrap(), std::fs::read(dir.path().join("page.png")).unwrap())

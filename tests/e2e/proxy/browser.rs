@@ -1,6 +1,6 @@
 //! The status page in Chromium, driven over its DevTools protocol as an operator would use it.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, path::Path};
 
 use axum::{Json, extract::RawQuery, routing::get};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -12,6 +12,7 @@ use tokio_tungstenite::{MaybeTlsStream, WebSocketStream, connect_async};
 
 use super::{journal::write, status::ADMIN, *};
 use crate::harness::{
+    chromium,
     journal::{HOUR, PastCalls, SECOND},
     program::Process,
 };
@@ -29,17 +30,15 @@ struct Browser {
 impl Browser {
     async fn start() -> Self {
         let profile = TempDir::new().unwrap();
-        let mut command = Command::new("chromium");
+        let mut command = chromium(profile.path());
         command
-            .args(["--headless", "--no-sandbox", "--disable-gpu", "--user-data-dir=."])
-            .args(["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"])
             .args(["--remote-debugging-port=0", "--hide-scrollbars", "about:blank"])
-            .current_dir(&profile)
             .stderr(std::process::Stdio::null());
         let process = Process(command.spawn().expect("chromium is on PATH"));
 
         let tab = async || {
-            let port = fs::read_to_string(profile.path().join("DevToolsActivePort")).ok()?;
+            let port =
+                fs::read_to_string(profile.path().join("profile/DevToolsActivePort")).ok()?;
             let list = format!("http://127.0.0.1:{}/json/list", port.split_once('\n')?.0);
             let tabs: Vec<Value> = client().get(list).send().await.ok()?.json().await.ok()?;
             let tab = tabs.iter().find(|tab| tab["type"] == "page")?;
