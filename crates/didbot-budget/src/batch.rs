@@ -124,9 +124,8 @@ impl<'de> Visitor<'de> for Batch<'_> {
         let Ok(index) = step.parse() else {
             return Err(de::Error::invalid_type(de::Unexpected::Seq, &self));
         };
-        if skip(&mut seq, index)? < index
-            || seq.next_element_seed(Self { steps, ..self })?.is_none()
-        {
+        skip(&mut seq, index)?;
+        if seq.next_element_seed(Self { steps, ..self })?.is_none() {
             return Err(de::Error::custom(format_args!("it has no element {index}")));
         }
         skip(&mut seq, u32::MAX).map(drop)
