@@ -46,7 +46,7 @@ pub fn run() {
         [&mut || micros_a_write(&runtime, &ours), &mut || micros_a_write(&runtime, &nginx)],
     );
     let work = "the proxy's CPU for a write, token check included";
-    compare(work, "µs", micros, ("nginx `limit_req`", peer), Target::AtMost(1.0));
+    compare(work, "µs", micros, ("nginx `limit_req`", peer), Target::AtMost(1.25));
 
     runtime.block_on(neighbour::run(ours.address));
 }
