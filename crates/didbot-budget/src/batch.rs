@@ -261,6 +261,16 @@ mod tests {
     }
 
     #[test]
+    fn a_pointer_steps_into_an_array_only_by_an_index_that_is_there() {
+        let format = BodyFormat { batch: pointer_steps("/1"), has_collections: false };
+        let count = |body: &str| format.read(body.as_bytes(), 0).map(|it| it.count);
+        assert_eq!(count("[[1],[1,2],[1,2,3]]").unwrap(), 2);
+        for body in ["[]", "[[1]]"] {
+            assert!(count(body).unwrap_err().to_string().contains("no element 1"), "{body}");
+        }
+    }
+
+    #[test]
     fn an_error_does_not_repeat_the_body() {
         let body = format!(r#"{{"writes":"{}"}}"#, "x".repeat(10_000));
         assert!(count_writes(body.as_bytes()).unwrap_err().to_string().len() < 300);
