@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use didbot_serve::write_meter::WriteMeter;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{charge, ops_left, until_up};
@@ -48,9 +48,11 @@ impl Pair {
     }
 
     async fn until_health(&self, status: &str, store: &str) {
-        let expected = (200, json!({ "status": status, "store": store, "mode": "enforce" }));
+        let is_expected = |(code, it): (u16, Value)| {
+            code == 200 && [&it["status"], &it["store"], &it["mode"]] == [status, store, "enforce"]
+        };
         for proxy in &self.proxies {
-            until(store, async || health(proxy).await == expected).await;
+            until(store, async || is_expected(health(proxy).await)).await;
         }
     }
 
