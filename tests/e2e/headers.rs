@@ -98,3 +98,12 @@ async fn other_requests_pass_untouched() {
     }
     assert_eq!(app.spent().await, (0, 0));
 }
+
+#[tokio::test]
+async fn the_policy_of_calls_tells_its_time_to_fill() {
+    let app = App::new("calls = { per_second = 1, burst = 3 }");
+    for _ in 0..3 {
+        app.send(write("putRecord"), "").await;
+    }
+    assert_tells(app.send(write("putRecord"), ""), ["3", "0", "3;w=3"], 1).await;
+}

@@ -66,3 +66,17 @@ async fn a_refund_restores_the_accounts_share_and_a_reset_does_not() {
     assert!(meter.reset(&account("bot")).await);
     assert_eq!(flood(&meter, "bot").await, 0);
 }
+
+#[tokio::test]
+async fn a_shared_bucket_of_follows_never_holds_up_a_post() {
+    let (meter, _clock) = meter(
+        "buckets.follows = { shared = true, collections = ['a.b.follow'], per_hour = 1, burst = 100 }",
+    );
+    let passes = async |name, collection| {
+        let call = Call::new("createRecord").with_collection(collection, 1);
+        meter.charge(&account(name), &call).await.is_ok()
+    };
+    while passes("bot", "a.b.follow").await {}
+    while passes("person", "a.b.follow").await {}
+    assert!(passes("bot", "a.b.post").await);
+}

@@ -271,6 +271,22 @@ mod tests {
     }
 
     #[test]
+    fn a_pointer_starts_with_a_slash_and_has_only_two_escapes() {
+        assert_eq!(pointer_steps("/a~1b/~01"), Some(vec!["a/b".into(), "~1".into()]));
+        assert_eq!(["items", "/a~2", "/a~"].map(pointer_steps), [None, None, None]);
+    }
+
+    #[test]
+    fn records_past_the_most_are_counted_but_not_read() {
+        let format = BodyFormat { batch: pointer_steps(""), has_collections: true };
+        let body = br#"[{"collection":"a"},{},{"collection":"a"},7]"#;
+        let Records { count, collections } = format.read(body, 2).unwrap();
+        assert_eq!((count, collections), (4, [("a".into(), 1)].into()));
+        let error = format.read(body, 4).err().unwrap().to_string();
+        assert!(error.contains("expected an object with a `collection`"), "{error}");
+    }
+
+    #[test]
     fn an_error_does_not_repeat_the_body() {
         let body = format!(r#"{{"writes":"{}"}}"#, "x".repeat(10_000));
         assert!(count_writes(body.as_bytes()).unwrap_err().to_string().len() < 300);

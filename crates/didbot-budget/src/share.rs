@@ -171,6 +171,21 @@ mod tests {
     }
 
     #[test]
+    fn less_than_half_a_token_decays_to_nothing() {
+        let after_a_step = |parts| relay().decayed(relay().usage(parts, 0), relay().step).parts;
+        assert_eq!([139, 140].map(after_a_step), [0, PARTS / 2]);
+    }
+
+    #[test]
+    fn a_refund_takes_back_half_as_much_for_each_step_since_its_call() {
+        let share = relay();
+        let (taken_at, now) = (5 * share.step + 1, 7 * share.step);
+        let mut usage = share.usage(100 * PARTS, now);
+        share.remove(&mut usage, 40, taken_at, now);
+        assert_eq!(usage.parts, 90 * PARTS);
+    }
+
+    #[test]
     fn a_full_bucket_admits_any_call_that_fits() {
         let share = relay();
         assert_eq!(

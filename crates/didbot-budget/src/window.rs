@@ -48,11 +48,7 @@ impl WindowLog {
         while let Some((_, freed)) = self.entries.pop_front_if(|(expiry, _)| *expiry <= now) {
             self.total -= u128::from(freed);
         }
-        let place = match self.entries.back() {
-            Some((last, _)) if *last >= expiry => self.find(expiry),
-            _ => Err(self.entries.len()),
-        };
-        let index = place.unwrap_or_else(|index| {
+        let index = self.find(expiry).unwrap_or_else(|index| {
             // Most logs never hold a second entry, and there may be very many logs.
             self.entries.reserve_exact(usize::from(index == 0));
             self.entries.insert(index, (expiry, 0));

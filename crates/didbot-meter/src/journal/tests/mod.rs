@@ -3,7 +3,7 @@ mod fuzz;
 use std::{fs, path::Path};
 
 use didbot_budget::internal::{DAY, HOUR, SECOND};
-use didbot_serve::write_meter::Call;
+use didbot_serve::write_meter::{Call, Config, ManualClock, WriteMeter};
 use tempfile::TempDir;
 
 use super::{queue::REFUSALS_PER_ACCOUNT, write::Database, *};
@@ -272,4 +272,28 @@ fn a_file_that_is_deleted_while_in_use_is_made_again() {
     journal.flush();
     assert_eq!(calls_of(&read(&state).unwrap(), "a"), 1);
     assert!(journal.problems()[0].contains("was deleted"));
+}
+
+#[test]
+fn only_a_body_that_was_too_large_and_has_no_size_is_cut_short() {
+    let is_cut_short = |error: &str, bytes| {
+        let mut record = refused(1, "a", "bytes");
+        record.call.set_cost(1, bytes);
+        let Outcome::Refused(refused) = &mut record.outcome else { unreachable!() };
+        refused.error = error.into();
+        record.is_cut_short()
+    };
+    assert!(is_cut_short("PayloadTooLarge", 0));
+    assert!(!is_cut_short("PayloadTooLarge", 9) && !is_cut_short("RateLimitExceeded", 0));
+}
+
+#[tokio::test]
+async fn a_charge_that_is_copied_to_another_meter_is_refunded_there_too() {
+    let meter = WriteMeter::builder(&Config::default()).clock(ManualClock::new()).build().unwrap();
+    let charge = queue_of([]).add_charge(admitted(1, "a"));
+    let left = async || meter.budget(&charge.record.account).await.ops().unwrap().remaining();
+    charge.copy_to(&meter);
+    assert_eq!(left().await, Some(999));
+    charge.finish(true);
+    assert_eq!(left().await, Some(1_000));
 }

@@ -220,6 +220,18 @@ mod tests {
     }
 
     #[test]
+    fn the_rest_between_rounds_counts_from_a_rounds_first_sweep() {
+        let (table, clock, key) = table_of_1000_idle_after_a_second();
+        clock.advance(Duration::from_micros(SECOND / 2));
+        calls(&table, key, 1);
+        clock.advance(Duration::from_micros(SECOND / 2 - 1));
+        calls(&table, key, SHARDS - 1);
+        clock.advance(Duration::from_micros(1));
+        calls(&table, key, SHARDS);
+        assert_eq!(table.len(), 1);
+    }
+
+    #[test]
     fn reading_makes_no_entry() {
         let (table, _, known) = table_of_1000_idle_after_a_second();
         let read = |key| table.shard(key).read(key, |idle_at, _| *idle_at);

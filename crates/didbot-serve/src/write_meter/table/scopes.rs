@@ -123,6 +123,12 @@ mod tests {
     }
 
     #[test]
+    fn a_value_is_new_again_from_the_moment_that_it_is_idle() {
+        let (mut scopes, keys) = in_use(2);
+        assert_eq!([9, 10].map(|now| scopes.make_room(&keys[1..2], 1, now)), [Ok(()), Err(20)]);
+    }
+
+    #[test]
     fn a_new_value_retires_one_idle_value_and_a_known_one_none() {
         let (mut scopes, keys) = in_use(5);
         assert_eq!((scopes.make_room(&keys[5..], 100, 50), scopes.values.len()), (Ok(()), 5));

@@ -161,4 +161,31 @@ mod tests {
             assert_eq!(RATE.remaining(state.bucket.deficit(&RATE, 0)), left);
         }
     }
+
+    #[test]
+    fn the_refund_that_is_forgotten_is_that_of_the_earliest_charge() {
+        let mut state = BucketState::default();
+        let marks = Vec::from_iter((0..66).map(|_| state.charge(&RATE, 0, 1)));
+        for index in [0].into_iter().chain((1..66).rev()) {
+            state.refund(&RATE, 0, 1, marks[index]);
+        }
+        assert_eq!(state.bucket.deficit(&RATE, 0), 0);
+    }
+
+    #[test]
+    fn a_change_of_figures_is_remembered_while_an_earlier_charge_could_be_refunded() {
+        let (mut state, faster) = (BucketState::default(), Rate::per_second(100, 1_000));
+        state.charge(&RATE, 0, 500);
+        state.change_rate(&RATE, &faster, 0);
+        assert_eq!(state.idle_at(&faster), 500 * SECOND);
+    }
+
+    #[test]
+    fn a_charge_that_was_cut_short_gets_back_no_more_than_the_bucket_then_lacked() {
+        let mut state = BucketState::default();
+        let mark = state.charge_up_to(&RATE, 0, 500, RATE.scaled(100));
+        state.charge(&RATE, 0, 300);
+        state.refund(&RATE, 0, 500, mark);
+        assert_eq!(RATE.remaining(state.bucket.deficit(&RATE, 0)), 700);
+    }
 }
