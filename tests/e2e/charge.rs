@@ -81,9 +81,11 @@ async fn overrides_inherit_the_rest_and_exempt_accounts_keep_only_the_limits() {
     assert!(meter.charge(&account("Importer"), &large).await.is_err());
 
     let put = Call::new("putRecord").with_ops(1_000_000);
+    let tracked = meter.accounts_tracked();
     for _ in 0..5 {
         meter.charge(&account("ours"), &put).await.unwrap().refund().await;
     }
+    assert_eq!(meter.accounts_tracked(), tracked);
     let refusal = meter.charge(&account("ours"), &put.with_bytes(3 << 20)).await.unwrap_err();
     assert_eq!(refusal.kind(), RefusalKind::PayloadTooLarge);
 }

@@ -227,11 +227,25 @@ impl PackedBucket {
 
 #[cfg(test)]
 mod tests {
+    use didbot_config::internal::Settings;
+
     use super::*;
+    use crate::write_meter::policy::Policy;
 
     #[test]
     fn an_account_takes_40_bytes_of_its_table() {
         assert_eq!(size_of::<(Key, AccountState)>(), 40);
+    }
+
+    #[test]
+    fn an_account_stays_packed_while_it_has_spent_of_no_named_limit() {
+        let config = "buckets.more = { per_hour = 1, burst = 1_000 }".parse().unwrap();
+        let limits = Policy::new(&Settings::new(&config).unwrap()).limits;
+        let mut account = AccountState::default();
+        for limit in limits.iter() {
+            account.update(&limits, limit, None, 0, |_| ());
+        }
+        assert!(matches!(account, AccountState::Packed(_)));
     }
 
     #[test]
