@@ -133,3 +133,26 @@ impl Limit {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bucket::{DAY, HOUR};
+
+    const BUCKET: Figures = Figures::Bucket(Rate::per_hour(750, 1_500));
+    const WINDOW: Figures = Figures::Window { limit: 100, period: 5 * HOUR };
+
+    #[test]
+    fn a_day_admits_a_burst_and_its_refill_or_every_period_that_begins() {
+        let figures = |it: Figures| (it.capacity(), it.sustained(), it.most_in(DAY));
+        assert_eq!(figures(BUCKET), (1_500, (750, HOUR), 19_500));
+        assert_eq!(figures(WINDOW), (100, (100, 5 * HOUR), 500));
+    }
+
+    #[test]
+    fn a_limit_and_its_unit_are_named_as_in_a_config() {
+        let key = |figures| Limit::new("daily", Unit::Ops, &Counts::default(), figures).key();
+        assert_eq!([BUCKET, WINDOW].map(key), ["buckets.daily", "windows.daily"]);
+        assert_eq!(Unit::Bytes.to_string(), "bytes");
+    }
+}
