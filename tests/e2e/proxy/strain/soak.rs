@@ -165,7 +165,7 @@ async fn a_soak_keeps_every_accounts_bound_and_leaves_no_memory_task_or_file_beh
 
     // The kept-alive connections to the PDS go with it, and then nothing may be left.
     drop(stop_pds);
-    until("files are closed", async || files(&proxy) <= files_at_start).await;
+    until("files are closed", async || files(&proxy) == files_at_start).await;
     until("tasks end", async || gauge(&proxy, "didbot_proxy_tasks").await == 0).await;
     let ledger = ledger.lock().unwrap();
     let fullest = [0, 1].map(|at| ledger.values().map(|it| fullest(it, at)).fold(0.0, f64::max));
