@@ -19,7 +19,7 @@ mod reload;
 mod replay;
 mod shared_bucket;
 mod spellings;
-mod status;
+pub mod status;
 mod stays_up;
 #[cfg(target_os = "linux")]
 mod strain;

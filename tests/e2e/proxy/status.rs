@@ -17,7 +17,8 @@ pub const ADMIN: &str = "proxy.admin_listen = '127.0.0.1:0'";
 
 pub async fn page(proxy: &Program, path: &str) -> String {
     let response = client().get(format!("{}{path}", proxy.admin_url)).send().await.unwrap();
-    response.error_for_status().unwrap().text().await.unwrap()
+    assert_eq!(response.status(), 200, "{path}");
+    response.text().await.unwrap()
 }
 
 pub async fn health(proxy: &Program) -> Value {

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{charge, ops_left, until_up};
 use crate::{
     harness::{program::Program, redis::Redis},
-    proxy::{CREATE, client, echo, in_front_of, json_of, post, until},
+    proxy::{CREATE, client, echo, in_front_of, post, status::health, until},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -48,9 +48,8 @@ impl Pair {
     }
 
     async fn until_health(&self, status: &str, store: &str) {
-        let is_expected = |(code, it): (u16, Value)| {
-            code == 200 && [&it["status"], &it["store"], &it["mode"]] == [status, store, "enforce"]
-        };
+        let is_expected =
+            |it: Value| [&it["status"], &it["store"], &it["mode"]] == [status, store, "enforce"];
         for proxy in &self.proxies {
             until(store, async || is_expected(health(proxy).await)).await;
         }
@@ -80,10 +79,6 @@ impl Pair {
         );
         until("it is logged", async || proxy.log().contains("the store is down")).await;
     }
-}
-
-pub async fn health(proxy: &Program) -> (u16, Value) {
-    json_of(client().get(format!("{}/health", proxy.admin_url))).await
 }
 
 pub async fn failures(proxy: &Program) -> u64 {

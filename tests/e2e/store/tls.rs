@@ -5,13 +5,12 @@ use std::{fs, process::Command};
 use futures_util::future::join_all;
 use tempfile::TempDir;
 
-use super::failures::health;
 use crate::{
     harness::{
         program::{Program, access_token, free_port},
         redis::{REDIS, Redis, THIRDS, VALKEY},
     },
-    proxy::{ALICE, CREATE, client, echo, post, stand_in, until},
+    proxy::{ALICE, CREATE, client, echo, post, stand_in, status::health, until},
 };
 
 /// The user that the manual sets up.
@@ -69,7 +68,7 @@ async fn tls_needs_the_right_password_and_a_trusted_certificate_and_logs_no_pass
         let assert_gives = async |proxy: Program, status: u16, logged: &str| {
             assert_eq!(post(&proxy, CREATE, ALICE).send().await.unwrap().status(), status);
             until(logged, async || proxy.log().contains(logged)).await;
-            assert_eq!(health(&proxy).await.1["store"] == "down", status == 503);
+            assert_eq!(health(&proxy).await["store"] == "down", status == 503);
             assert!(!proxy.log().contains("hunter"), "{}", proxy.log());
         };
         assert_gives(serve("didbot:hunter2%40%2F", "ours"), 200, "the store is up").await;
