@@ -2,30 +2,24 @@
 
 mod admin;
 mod answer;
-mod check;
+mod cli;
 mod counters;
 mod figures;
-mod handles;
-mod history;
-mod identity;
-mod init;
 mod journal;
 mod limits;
-mod log;
-mod output;
-mod pds_warnings;
+mod pds;
 mod proxy;
-mod recorder;
-mod replay;
-mod serve;
-mod setup;
-mod upstream;
+mod server;
 
 use std::{net::SocketAddr, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 
-use crate::output::print;
+use crate::{
+    cli::{check, init, output::print, replay},
+    pds::upstream,
+    server::setup,
+};
 
 /// Bounds how fast each account writes to an AT Protocol PDS, in ops and in bytes.
 #[derive(Parser)]
@@ -103,7 +97,7 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Init { pds_env: Some(file) } => print(&init::recommended(&file)?)?,
         Command::Replay { file, state_dir, json } => replay::run(&file, state_dir, json)?,
         Command::Serve { config, listen, upstream } => {
-            return serve::run(config, setup::Flags { listen, upstream }).await;
+            return server::run(config, setup::Flags { listen, upstream }).await;
         }
     }
     Ok(ExitCode::SUCCESS)

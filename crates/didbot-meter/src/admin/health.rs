@@ -8,7 +8,10 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::Current;
-use crate::{identity::Verdict, journal::Journal, upstream::Upstream};
+use crate::{
+    journal::Journal,
+    pds::{identity::Verdict, upstream::Upstream},
+};
 
 const PDS_TIMEOUT: Duration = Duration::from_secs(2);
 

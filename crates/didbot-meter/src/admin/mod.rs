@@ -1,6 +1,7 @@
 //! The admin listener: `/health`, `/metrics` and the status page.
 
 mod health;
+pub(crate) mod history;
 mod page;
 
 use std::{sync::Arc, time::Duration};
@@ -18,7 +19,11 @@ use tokio::{runtime::RuntimeMetrics, sync::watch, time::sleep};
 
 use self::health::Health;
 use crate::{
-    answer, handles::Handles, history::History, journal::Journal, proxy::Shared, upstream::Upstream,
+    admin::history::History,
+    answer,
+    journal::Journal,
+    pds::{handles::Handles, upstream::Upstream},
+    proxy::Shared,
 };
 
 /// The PDS takes 10 requests a second from one address, and this leaves it half of them.

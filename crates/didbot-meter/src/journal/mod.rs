@@ -8,6 +8,7 @@ mod file;
 mod queue;
 mod read;
 mod record;
+pub(crate) mod recorder;
 #[cfg(test)]
 pub(crate) mod tests;
 mod timeline;

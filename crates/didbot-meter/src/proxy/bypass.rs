@@ -5,7 +5,7 @@ use std::env;
 use anyhow::Context;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use crate::log::Throttle;
+use crate::server::log::Throttle;
 
 const HEADER: HeaderName = HeaderName::from_static("x-ratelimit-bypass");
 

@@ -5,7 +5,7 @@ use didbot_serve::write_meter::Refund;
 use http::{Request, Response, StatusCode, Version, header::UPGRADE};
 
 use super::head;
-use crate::upstream::{Failure, Upstream};
+use crate::pds::upstream::{Failure, Upstream};
 
 /// Marks a response as the PDS's own.
 #[derive(Clone, Copy)]

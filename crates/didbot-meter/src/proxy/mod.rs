@@ -27,9 +27,11 @@ use self::{
 };
 use crate::{
     answer, counters,
-    identity::Rejection,
-    log::Throttle,
-    upstream::{Upstream, X_FORWARDED_FOR},
+    pds::{
+        identity::Rejection,
+        upstream::{Upstream, X_FORWARDED_FOR},
+    },
+    server::log::Throttle,
 };
 
 /// One worker thread's proxy.

@@ -9,10 +9,12 @@ use tokio::time::sleep;
 
 use super::{bypass::BypassKey, decode::Decoders};
 use crate::{
-    identity::{Identity, Secret, SignedIn, Verdict},
-    recorder::RecordedMeter,
-    setup::{SecretSource, Setup},
-    upstream::{Address, Upstream, read_json},
+    journal::recorder::RecordedMeter,
+    pds::{
+        identity::{Identity, Secret, SignedIn, Verdict},
+        upstream::{Address, Upstream, read_json},
+    },
+    server::setup::{SecretSource, Setup},
 };
 
 /// How far past the largest limit a body that the meter lets by is decoded.

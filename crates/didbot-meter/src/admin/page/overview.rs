@@ -10,9 +10,12 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::{Level, chart::Chart, fetch_handles, frame, limit_name, refill};
 use crate::{
-    admin::{Admin, Current, health::Health},
+    admin::{
+        Admin, Current,
+        health::Health,
+        history::{Period, Slot, Usage},
+    },
     figures::{grouped, size},
-    history::{Period, Slot, Usage},
     limits,
 };
 

@@ -1,7 +1,9 @@
 //! `didbot-meter serve`: starts the workers and the listeners, and stops them on a signal.
 
 mod connection;
+pub(crate) mod log;
 mod reload;
+pub(crate) mod setup;
 mod worker;
 
 use std::{num::NonZeroUsize, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
@@ -19,15 +21,12 @@ use self::{
     worker::Worker,
 };
 use crate::{
-    admin::{Admin, Metrics},
+    admin::{Admin, Metrics, history::History},
+    cli::output::print,
     counters,
-    handles::Handles,
-    history::History,
-    journal::Journal,
-    log::Log,
-    output::print,
-    recorder::Recorder,
-    setup::Flags,
+    journal::{Journal, recorder::Recorder},
+    pds::handles::Handles,
+    server::{log::Log, setup::Flags},
 };
 
 /// Lets the workers read the requests that came just before the signal.

@@ -7,7 +7,7 @@ use http::{Response, StatusCode};
 use hyper_util::client::legacy;
 use tower::BoxError;
 
-use crate::{answer, counters, log::Throttle};
+use crate::{answer, counters, server::log::Throttle};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {

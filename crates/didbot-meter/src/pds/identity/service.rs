@@ -8,7 +8,7 @@ use super::{
     keys::Keys,
     rejection::Rejection,
 };
-use crate::upstream::Upstream;
+use crate::pds::upstream::Upstream;
 
 /// The checks come in the PDS's order and have its names. The audience is left to the PDS, which
 /// alone knows its own DID.

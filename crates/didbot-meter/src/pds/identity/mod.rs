@@ -31,7 +31,7 @@ pub(crate) use self::{
     signatures::Verdict,
 };
 use self::{jwt::Jwt, keys::Keys, rejection::Scheme};
-use crate::upstream::Upstream;
+use crate::pds::upstream::Upstream;
 
 pub(crate) struct Identity {
     secret: Secret,

@@ -3,7 +3,7 @@
 use didbot_budget::internal::{Findings, Route, Rules};
 use didbot_config::internal::Settings;
 
-use crate::identity::APP_SCOPE;
+use crate::pds::identity::APP_SCOPE;
 
 /// The PDS's procedures that take no access token, in lower case. A name that ends in a dot is a prefix.
 const WITHOUT_ACCOUNT: [&str; 11] = [

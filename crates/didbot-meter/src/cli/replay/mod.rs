@@ -21,9 +21,9 @@ use self::{
     report::{AccountReport, Report, Uncertain},
 };
 use crate::{
+    cli::output::print,
     journal::{Outcome, Reader, Record, Refused},
-    output::print,
-    setup::{Flags, Setup},
+    server::setup::{Flags, Setup},
 };
 
 pub(crate) fn run(file: &Path, state_dir: Option<PathBuf>, as_json: bool) -> anyhow::Result<()> {

@@ -9,7 +9,7 @@ use http::{Request, header::AUTHORIZATION, request::Builder};
 use serde_json::{Value, json};
 
 use super::access::Secret;
-use crate::upstream::{Upstream, read_json};
+use crate::pds::upstream::{Upstream, read_json};
 
 pub(super) async fn is_secret_of_pds(secret: &Secret, upstream: &Upstream) -> bool {
     let server = ask(Request::get("/xrpc/com.atproto.server.describeServer"), upstream).await;

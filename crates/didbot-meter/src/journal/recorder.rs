@@ -24,10 +24,10 @@ use http::Response;
 use parking_lot::RwLock;
 
 use crate::{
+    admin::history::History,
     figures::grouped,
-    history::History,
-    identity::APP_SCOPE,
     journal::{Charge, Journal, Outcome, Record, Refused},
+    pds::identity::APP_SCOPE,
 };
 
 /// What a meter's clock is set to once it follows the journal's time.

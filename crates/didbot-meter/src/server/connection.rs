@@ -22,7 +22,7 @@ use tokio::{
 };
 use tower::BoxError;
 
-use crate::{log::Throttle, upstream::MAX_BUFFER_BYTES};
+use crate::{pds::upstream::MAX_BUFFER_BYTES, server::log::Throttle};
 
 /// For the next request's whole head, so also for an idle connection. The front must be the one to
 /// close, or a request that it sends at that moment is lost. Caddy keeps a connection for 120

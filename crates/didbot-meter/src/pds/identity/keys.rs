@@ -10,7 +10,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::time::{Instant, timeout};
 
 use super::{hosted::Hosted, jwt::Jwt, public_key::PublicKey};
-use crate::upstream::{Failure, Upstream, X_FORWARDED_FOR, read_json};
+use crate::pds::upstream::{Failure, Upstream, X_FORWARDED_FOR, read_json};
 
 const MAX_ACCOUNTS: NonZeroUsize = NonZeroUsize::new(4096).expect("it is not 0");
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);

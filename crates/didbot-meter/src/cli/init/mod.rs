@@ -10,7 +10,7 @@ use bytesize::MIB;
 use self::pds_env::PdsEnv;
 
 /// What plain `init` prints, and what `serve` runs on without a file.
-pub(crate) const STOCK_PDS: &str = include_str!("../../pds.toml");
+pub(crate) const STOCK_PDS: &str = include_str!("../../../pds.toml");
 
 const RECORDS_BURST: u64 = 8 * MIB;
 const MIN_BYTES_BURST: u64 = 64 * MIB;

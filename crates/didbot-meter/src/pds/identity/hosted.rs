@@ -15,7 +15,7 @@ use http::Request;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::time::Instant;
 
-use crate::upstream::{Failure, Upstream, read_json};
+use crate::pds::upstream::{Failure, Upstream, read_json};
 
 const UNCHECKED_PER_MINUTE: u32 = 20;
 const MINUTE: Duration = Duration::from_secs(60);

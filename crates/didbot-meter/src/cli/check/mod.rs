@@ -10,9 +10,8 @@ use std::{path::Path, process::ExitCode};
 use didbot_config::{Config, ConfigError};
 
 use crate::{
-    output::print,
-    pds_warnings,
-    setup::{Flags, Setup},
+    cli::{output::print, pds_warnings},
+    server::setup::{Flags, Setup},
 };
 
 pub(crate) fn run(

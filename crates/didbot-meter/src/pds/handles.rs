@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use crate::{
     journal::Journal,
-    upstream::{Upstream, read_json},
+    pds::upstream::{Upstream, read_json},
 };
 
 const MAX_ACCOUNTS: NonZeroUsize = NonZeroUsize::new(100_000).expect("it is not 0");

@@ -9,11 +9,10 @@ use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking};
 use super::worker::Worker;
 use crate::{
     admin::Current,
-    init::STOCK_PDS,
-    pds_warnings,
+    cli::{init::STOCK_PDS, pds_warnings},
+    journal::recorder::{RecordedMeter, Recorder},
     proxy::Shared,
-    recorder::{RecordedMeter, Recorder},
-    setup::{Flags, Setup},
+    server::setup::{Flags, Setup},
 };
 
 /// Where the config comes from.
