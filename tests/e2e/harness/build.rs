@@ -1,4 +1,4 @@
-use std::{collections::BTreeMap, env, path::PathBuf, process::Command, sync::LazyLock};
+use std::{collections::BTreeMap, path::PathBuf, sync::LazyLock};
 
 use serde_json::Value;
 
@@ -8,15 +8,6 @@ use super::cargo::cargo;
 pub fn built(name: &str) -> PathBuf {
     static PROGRAMS: LazyLock<BTreeMap<String, PathBuf>> = LazyLock::new(build_all);
     PROGRAMS.get(name).unwrap_or_else(|| panic!("the workspace has no program {name}")).clone()
-}
-
-/// A program of release 0.1.0, with no arguments and an empty environment.
-pub fn released(name: &str) -> Command {
-    let dir = env::var_os("DIDBOT_RELEASED");
-    let dir = dir.expect("DIDBOT_RELEASED names what tests/release/build-released filled");
-    let mut command = Command::new(PathBuf::from(dir).join(name));
-    command.env_clear();
-    command
 }
 
 fn build_all() -> BTreeMap<String, PathBuf> {

@@ -10,5 +10,5 @@ mod process;
 pub mod program;
 pub mod redis;
 
-pub use build::{built, released};
+pub use build::built;
 pub use chromium::chromium;

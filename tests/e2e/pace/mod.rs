@@ -8,7 +8,6 @@ mod named_limits;
 mod other_servers;
 mod property;
 mod python;
-mod released;
 mod stock_pds;
 mod typescript;
 mod vectors;

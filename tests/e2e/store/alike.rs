@@ -5,54 +5,26 @@ use std::{collections::BTreeSet, env, process::Command};
 use didbot_serve::write_meter::{Call, ManualClock};
 use futures_util::future::join_all;
 
-use super::{charge, meter_on, ops_left, section};
-use crate::{
-    harness::{
-        app::{STORE_VARIABLE, account},
-        redis::{REDIS, Redis, VALKEY},
-    },
+use super::{
+    charge, meter_on,
     model::{LIMITS, assert_follows_model, scenarios},
+    ops_left, section,
 };
-
-/// The topics whose meters come from the harness.
-const SUITE: [&str; 19] = [
-    "apps::extractor::",
-    "apps::grpc::",
-    "apps::uploads::",
-    "auth::",
-    "bodies::",
-    "buckets::",
-    "budget::",
-    "charge::",
-    "headers::",
-    "limits::",
-    "nested::",
-    "plans::",
-    "refunds::",
-    "routes::",
-    "settle::",
-    "shadow::",
-    "shared::",
-    "sockets::",
-    "stacks::",
-];
-
-/// Those of their tests that are about memory itself.
-const MEMORY_ONLY: [&str; 4] = [
-    "a_refund_after_its_entry_was_dropped",
-    "an_entry_stays_while",
-    "shadow_mode_counts_the_same",
-    "made_up_scopes_stop_at_max_scopes",
-];
+use crate::harness::{
+    app::{STORE_VARIABLE, account},
+    redis::{REDIS, Redis, VALKEY},
+};
 
 #[test]
 #[ignore = "needs redis-server"]
-fn the_behaviour_tests_of_memory_pass_on_the_store() {
+fn every_test_of_the_layer_passes_on_the_store() {
     let redis = Redis::start();
     let mut tests = Command::new(env::current_exe().unwrap());
-    tests.args(SUITE).args(MEMORY_ONLY.iter().flat_map(|name| ["--skip", name]));
+    tests.args(["layer::", "--skip", "_in_memory"]);
     let output = tests.env(STORE_VARIABLE, section(&redis)).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success(), "{report}");
+    assert!(!report.contains("ok. 0 passed"), "no test was selected");
     assert!(redis.run::<usize>("DBSIZE") > 30, "the tests did not use the store");
 }
 

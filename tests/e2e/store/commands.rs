@@ -2,14 +2,17 @@
 
 use didbot_serve::write_meter::ManualClock;
 
-use super::{
-    alike::assert_traces_follow_model, charge, cluster::crowd, meter_on, ops_left,
-    upgrade::NEWER_LIMITS,
-};
+use super::{alike::assert_traces_follow_model, charge, cluster::crowd, meter_on, ops_left};
 use crate::{
     harness::redis::{REDIS, Redis, VALKEY},
     proxy::until,
 };
+
+/// A limit of each further kind, too wide to refuse anything here.
+const WIDE_LIMITS: &str = "
+    buckets.own = { per_day = 1, burst = 5_000 }
+    buckets.host = { shared = true, unit = 'calls', per_hour = 100, burst = 100_000 }
+    windows.daily = { unit = 'ops', limit = 5_000, period = '1d' }";
 
 /// What the manual of release 0.1.0 told operators to allow.
 const RELEASED_RIGHTS: &str = "+evalsha +script|load +cluster|slots +asking +select +time +mget +set \
@@ -34,7 +37,7 @@ async fn the_rights_in_the_released_manual_are_enough() {
         assert_outlives_a_flush(nodes, |node| node.run("SCRIPT FLUSH")).await;
         assert!(assert_traces_follow_model(&nodes[0], 10).await.len() > 5);
 
-        let meter = meter_on(&nodes[0], NEWER_LIMITS, &ManualClock::new());
+        let meter = meter_on(&nodes[0], WIDE_LIMITS, &ManualClock::new());
         drop(charge(&meter, "alice", 10).await.unwrap());
         charge(&meter, "alice", 5).await.unwrap().refund().await;
         assert_eq!(ops_left(&meter, "alice").await, Some(990));

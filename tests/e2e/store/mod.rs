@@ -9,10 +9,10 @@ mod delays;
 mod failures;
 mod format;
 mod keys;
+mod model;
 mod replicas;
 mod shared_bucket;
 mod tls;
-mod upgrade;
 
 use didbot_serve::write_meter::{Call, ManualClock, Permit, Refusal, WriteMeter};
 

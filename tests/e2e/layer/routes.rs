@@ -109,7 +109,7 @@ async fn a_hang_up_a_panic_and_a_dropped_permit_each_free_their_place() {
 
 #[tokio::test]
 async fn the_manuals_config_meters_the_writes_to_spaces() {
-    let mut blocks = include_str!("../../docs/config.md").split("```toml");
+    let mut blocks = include_str!("../../../docs/config.md").split("```toml");
     let config = blocks.find(|block| block.contains("com.atproto.space.")).unwrap();
     let app = App::new(config.split("```").next().unwrap());
     let space = |method| request("POST", &format!("/xrpc/com.atproto.space.{method}"));

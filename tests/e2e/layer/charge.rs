@@ -91,7 +91,7 @@ async fn overrides_inherit_the_rest_and_exempt_accounts_keep_only_the_limits() {
 }
 
 #[tokio::test]
-async fn made_up_scopes_stop_at_max_scopes_and_hinder_nobody_else() {
+async fn made_up_scopes_stop_at_max_scopes_and_hinder_nobody_else_in_memory() {
     let (meter, clock) = meter(
         "limits.max_scopes = 100
          routes.send.ops = 0

@@ -1,6 +1,6 @@
 //! The chat example with its own configs, over real WebSockets and on a manual clock.
 
-#[path = "../../../examples/chat/service/mod.rs"]
+#[path = "../../../../examples/chat/service/mod.rs"]
 mod service;
 
 mod lines;

@@ -63,7 +63,7 @@ async fn observed(mode: &str) -> (Vec<(Bytes, Answer)>, (u64, u64), BTreeMap<Str
 }
 
 #[tokio::test(start_paused = true)]
-async fn shadow_mode_counts_the_same_and_delivers_every_body_whole() {
+async fn shadow_mode_counts_the_same_and_delivers_every_body_whole_in_memory() {
     let (enforced, spent, metrics) = observed("enforce").await;
     let statuses = Vec::from_iter(enforced.iter().map(|(_, answer)| answer.status));
     assert_eq!(statuses, [200, 429, 200, 429, 400, 400, 413, 408, 415, 429, 401]);

@@ -58,7 +58,7 @@ async fn a_full_bucket_forgets_no_refund_while_an_earlier_charge_could_claim_it(
 }
 
 #[tokio::test]
-async fn a_refund_after_its_entry_was_dropped_gives_back_nothing() {
+async fn a_refund_after_its_entry_was_dropped_gives_back_nothing_in_memory() {
     let (meter, clock) = meter("");
     charge(&meter, 5).await.refund().await;
     let permit = charge(&meter, 100).await;
@@ -74,7 +74,7 @@ async fn a_refund_after_its_entry_was_dropped_gives_back_nothing() {
 }
 
 #[tokio::test]
-async fn an_entry_stays_while_its_bytes_a_window_or_its_own_rate_need_it() {
+async fn an_entry_stays_while_its_bytes_a_window_or_its_own_rate_need_it_in_memory() {
     let (meter, clock) = meter(
         "accounts.slow.ops_per_hour = 1
          windows.hourly = { limit = 1, period = '1h', routes = ['putRecord'] }",

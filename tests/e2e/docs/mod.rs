@@ -1,0 +1,7 @@
+//! What the manual prints, and the examples that it points to.
+
+mod chat;
+mod manual;
+mod saas;
+mod server;
+mod simulate;
