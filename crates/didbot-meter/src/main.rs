@@ -10,16 +10,14 @@ mod limits;
 mod pds;
 mod proxy;
 mod server;
+mod setup;
+mod throttle;
 
 use std::{net::SocketAddr, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 
-use crate::{
-    cli::{check, init, output::print, replay},
-    pds::upstream,
-    server::setup,
-};
+use crate::cli::{check, init, output::print, replay};
 
 /// Bounds how fast each account writes to an AT Protocol PDS, in ops and in bytes.
 #[derive(Parser)]
@@ -76,7 +74,7 @@ enum Command {
         listen: Option<SocketAddr>,
         /// The PDS, in place of proxy.upstream [default: http://127.0.0.1:3000]
         #[arg(long, value_name = "URL")]
-        upstream: Option<upstream::Address>,
+        upstream: Option<pds::Address>,
     },
 }
 

@@ -2,15 +2,13 @@
 
 use std::time::Duration;
 
-use axum_core::body::Body;
-use http::{Request, Uri};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::Current;
 use crate::{
     journal::Journal,
-    pds::{identity::Verdict, upstream::Upstream},
+    pds::{Client, identity::Verdict},
 };
 
 const PDS_TIMEOUT: Duration = Duration::from_secs(2);
@@ -101,13 +99,10 @@ impl Health {
     }
 }
 
-/// The reference PDS answers 503 here when it cannot reach its database.
-async fn ask_pds(upstream: &Upstream) -> Result<(), String> {
-    let mut request = Request::new(Body::empty());
-    *request.uri_mut() = Uri::from_static("/xrpc/_health");
-    match timeout(PDS_TIMEOUT, upstream.send(request)).await {
-        Ok(Ok(response)) if response.status().is_server_error() => {
-            Err(format!("the PDS answers its health check with {}", response.status()))
+async fn ask_pds(upstream: &Client) -> Result<(), String> {
+    match timeout(PDS_TIMEOUT, upstream.health()).await {
+        Ok(Ok(status)) if status.is_server_error() => {
+            Err(format!("the PDS answers its health check with {status}"))
         }
         Ok(Ok(_)) => Ok(()),
         Ok(Err(failure)) => Err(format!("{:#}", anyhow::Error::from(failure))),

@@ -1,5 +1,6 @@
 //! The admin listener: `/health`, `/metrics` and the status page.
 
+pub(crate) mod handles;
 mod health;
 pub(crate) mod history;
 mod page;
@@ -19,10 +20,10 @@ use tokio::{runtime::RuntimeMetrics, sync::watch, time::sleep};
 
 use self::health::Health;
 use crate::{
-    admin::history::History,
+    admin::{handles::Handles, history::History},
     answer,
     journal::Journal,
-    pds::{handles::Handles, upstream::Upstream},
+    pds::Client,
     proxy::Shared,
 };
 
@@ -34,7 +35,7 @@ const HANDLES_PER_SECOND: usize = 5;
 pub(crate) struct Current {
     pub(crate) shared: Arc<Shared>,
     pub(crate) settings: Arc<Settings>,
-    pub(crate) upstream: Arc<Upstream>,
+    pub(crate) upstream: Arc<Client>,
     /// Whether the last reload failed, so that the file is not what the proxy runs on.
     pub(crate) is_stale: bool,
 }

@@ -1,5 +1,14 @@
 //! What the proxy knows of the PDS, and asks of it.
 
-pub(crate) mod handles;
+mod address;
+mod client;
+mod failure;
 pub(crate) mod identity;
-pub(crate) mod upstream;
+mod queries;
+
+pub(crate) use self::{
+    address::Address,
+    client::{Client, MAX_BUFFER_BYTES, X_FORWARDED_FOR},
+    failure::Failure,
+    queries::Repo,
+};

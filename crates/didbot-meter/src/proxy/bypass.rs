@@ -5,7 +5,7 @@ use std::env;
 use anyhow::Context;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use crate::server::log::Throttle;
+use crate::throttle::Throttle;
 
 const HEADER: HeaderName = HeaderName::from_static("x-ratelimit-bypass");
 

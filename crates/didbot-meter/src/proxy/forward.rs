@@ -5,14 +5,14 @@ use didbot_serve::write_meter::Refund;
 use http::{Request, Response, StatusCode, Version, header::UPGRADE};
 
 use super::head;
-use crate::pds::upstream::{Failure, Upstream};
+use crate::pds::{Client, Failure};
 
 /// Marks a response as the PDS's own.
 #[derive(Clone, Copy)]
 pub(super) struct Relayed;
 
 /// A 101 keeps the PDS's end of the WebSocket in its extensions, for the caller's connection.
-pub(super) async fn forward(upstream: &Upstream, request: Request<Body>) -> Response<Body> {
+pub(super) async fn forward(upstream: &Client, request: Request<Body>) -> Response<Body> {
     let is_websocket = request.headers().contains_key(UPGRADE);
     let mut response = match upstream.send(request).await {
         Ok(response) => response.map(Body::new),

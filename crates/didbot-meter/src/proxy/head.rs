@@ -8,7 +8,7 @@ use http::{
     request::Parts,
 };
 
-use crate::pds::upstream::X_FORWARDED_FOR;
+use crate::pds::X_FORWARDED_FOR;
 
 pub(super) fn prepare(head: &mut Parts, peer: &HeaderValue) -> Result<(), &'static str> {
     let target = head.uri.path_and_query().filter(|_| head.method != Method::CONNECT);

@@ -27,17 +27,14 @@ use self::{
 };
 use crate::{
     answer, counters,
-    pds::{
-        identity::Rejection,
-        upstream::{Upstream, X_FORWARDED_FOR},
-    },
-    server::log::Throttle,
+    pds::{Client, X_FORWARDED_FOR, identity::Rejection},
+    throttle::Throttle,
 };
 
 /// One worker thread's proxy.
 pub(crate) struct Proxy {
     shared: Arc<Shared>,
-    upstream: Upstream,
+    upstream: Client,
 }
 
 impl Proxy {

@@ -2,19 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use axum_core::body::Body;
 use didbot_serve::write_meter::{WriteMeter, WriteMeterLayer};
-use http::{Request, Uri};
 use tokio::time::sleep;
 
 use super::{bypass::BypassKey, decode::Decoders};
 use crate::{
     journal::recorder::RecordedMeter,
     pds::{
+        Address, Client,
         identity::{Identity, Secret, SignedIn, Verdict},
-        upstream::{Address, Upstream, read_json},
     },
-    server::setup::{SecretSource, Setup},
+    setup::{SecretSource, Setup},
 };
 
 /// How far past the largest limit a body that the meter lets by is decoded.
@@ -61,12 +59,12 @@ impl Shared {
         self.bypass_key.as_ref().filter(|_| self.meter.is_enforced())
     }
 
-    pub(crate) async fn secret_verdict(&self, upstream: &Upstream) -> Verdict {
+    pub(crate) async fn secret_verdict(&self, upstream: &Client) -> Verdict {
         self.identity.secret_verdict(upstream).await
     }
 
-    pub(crate) fn connect(&self) -> Upstream {
-        Upstream::new(self.upstream.clone(), self.upstream_timeout)
+    pub(crate) fn connect(&self) -> Client {
+        Client::new(self.upstream.clone(), self.upstream_timeout)
     }
 
     /// Asks the PDS for its blob limit. The two are often started together, so this waits a moment
@@ -76,11 +74,8 @@ impl Shared {
         async move {
             for seconds in [1, 2, 4, 8, 15, 30, 60, 120] {
                 sleep(Duration::from_secs(seconds)).await;
-                let mut request = Request::new(Body::empty());
-                *request.uri_mut() = Uri::from_static("/xrpc/com.atproto.server.describeServer");
-                let Ok(response) = upstream.send(request).await else { continue };
-                let server = read_json(response).await.unwrap_or_default();
-                if let Some(theirs) = server["blobUploadLimit"].as_u64().filter(|&it| it > ours) {
+                let Ok(server) = upstream.describe_server().await else { continue };
+                if let Some(theirs) = server.blob_upload_limit.filter(|theirs| *theirs > ours) {
                     tracing::warn!(
                         "limits.max_blob_bytes: {ours}, but the PDS takes blobs of {theirs} bytes, \
                          so uploads that it would take get 413; `didbot-meter init --pds-env FILE` \

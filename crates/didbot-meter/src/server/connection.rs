@@ -22,7 +22,7 @@ use tokio::{
 };
 use tower::BoxError;
 
-use crate::{pds::upstream::MAX_BUFFER_BYTES, server::log::Throttle};
+use crate::{pds::MAX_BUFFER_BYTES, throttle::Throttle};
 
 /// For the next request's whole head, so also for an idle connection. The front must be the one to
 /// close, or a request that it sends at that moment is lost. Caddy keeps a connection for 120

@@ -15,11 +15,7 @@ use std::{
 };
 
 use anyhow::Context;
-use parking_lot::Mutex;
-use tokio::{
-    sync::oneshot,
-    time::{Instant, timeout},
-};
+use tokio::{sync::oneshot, time::timeout};
 use tracing_subscriber::{filter::Targets, prelude::*};
 
 use crate::counters;
@@ -90,25 +86,5 @@ fn write_out(messages: Receiver<Message>, dropped: &AtomicU64) {
         if let lines @ 1.. = dropped.swap(0, Relaxed) {
             writeln!(io::stderr(), "{lines} log lines were dropped: stderr was not read").ok();
         }
-    }
-}
-
-/// Lets a line be logged once in 10 seconds, for a fault that every request would report.
-pub(crate) struct Throttle(Mutex<Option<Instant>>);
-
-impl Throttle {
-    const INTERVAL: Duration = Duration::from_secs(10);
-
-    pub(crate) const fn new() -> Self {
-        Self(Mutex::new(None))
-    }
-
-    pub(crate) fn is_due(&self) -> bool {
-        let mut last = self.0.lock();
-        let is_due = last.is_none_or(|last| last.elapsed() >= Self::INTERVAL);
-        if is_due {
-            *last = Some(Instant::now());
-        }
-        is_due
     }
 }

@@ -1,9 +1,8 @@
 //! `didbot-meter serve`: starts the workers and the listeners, and stops them on a signal.
 
 mod connection;
-pub(crate) mod log;
+mod log;
 mod reload;
-pub(crate) mod setup;
 mod worker;
 
 use std::{num::NonZeroUsize, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
@@ -17,16 +16,16 @@ use tokio::{
 };
 
 use self::{
+    log::Log,
     reload::{Reloader, Source, assemble},
     worker::Worker,
 };
 use crate::{
-    admin::{Admin, Metrics, history::History},
+    admin::{Admin, Metrics, handles::Handles, history::History},
     cli::output::print,
     counters,
     journal::{Journal, recorder::Recorder},
-    pds::handles::Handles,
-    server::{log::Log, setup::Flags},
+    setup::Flags,
 };
 
 /// Lets the workers read the requests that came just before the signal.

@@ -12,7 +12,7 @@ use crate::{
     cli::{init::STOCK_PDS, pds_warnings},
     journal::recorder::{RecordedMeter, Recorder},
     proxy::Shared,
-    server::setup::{Flags, Setup},
+    setup::{Flags, Setup},
 };
 
 /// Where the config comes from.

@@ -11,7 +11,7 @@ use humantime::format_duration;
 use serde_json::{Map, Value, json};
 
 use super::{limits::too_large, relay::Relay};
-use crate::server::setup::{SecretSource, Setup};
+use crate::setup::{SecretSource, Setup};
 
 pub(super) fn report(checked: &Result<Setup, ConfigError>) -> Value {
     match checked {

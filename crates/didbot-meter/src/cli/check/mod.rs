@@ -11,7 +11,7 @@ use didbot_config::{Config, ConfigError};
 
 use crate::{
     cli::{output::print, pds_warnings},
-    server::setup::{Flags, Setup},
+    setup::{Flags, Setup},
 };
 
 pub(crate) fn run(

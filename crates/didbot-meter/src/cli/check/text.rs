@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     figures::{grouped, size},
-    server::setup::{SecretSource, Setup},
+    setup::{SecretSource, Setup},
 };
 
 /// One name that is longer still should not push every row across.

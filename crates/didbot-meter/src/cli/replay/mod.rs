@@ -23,7 +23,7 @@ use self::{
 use crate::{
     cli::output::print,
     journal::{Outcome, Reader, Record, Refused},
-    server::setup::{Flags, Setup},
+    setup::{Flags, Setup},
 };
 
 pub(crate) fn run(file: &Path, state_dir: Option<PathBuf>, as_json: bool) -> anyhow::Result<()> {

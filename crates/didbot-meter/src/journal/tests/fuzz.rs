@@ -6,11 +6,11 @@ use proptest::{collection::vec, option, prelude::*, sample::select, test_runner:
 
 use super::*;
 use crate::{
+    admin::handles::Handles,
     admin::history::History,
     cli::replay::replay,
     journal::recorder::Recorder,
-    pds::handles::Handles,
-    server::setup::{Flags, Setup},
+    setup::{Flags, Setup},
 };
 
 const EVERY_KIND_OF_LIMIT: &str = "

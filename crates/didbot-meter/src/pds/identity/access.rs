@@ -3,8 +3,10 @@
 use std::{env, fs};
 
 use anyhow::{Context, ensure};
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use didbot_serve::write_meter::Account;
 use hmac::{Hmac, KeyInit, Mac};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::{
@@ -12,6 +14,7 @@ use super::{
     rejection::{Rejection, Scheme},
     signatures::Signatures,
 };
+use crate::pds::Client;
 
 /// The only scope that the proxy gives an account. Its value is an OAuth token's `client_id`.
 pub(crate) const APP_SCOPE: &str = "app";
@@ -44,6 +47,17 @@ impl Secret {
     pub(super) fn new(secret: &[u8]) -> anyhow::Result<Self> {
         ensure!(!secret.is_empty(), "there is no secret to verify tokens with");
         Ok(Self { key: Hmac::new_from_slice(secret)?, signatures: Signatures::default() })
+    }
+
+    /// Asks the PDS, with a token that names no account and expired in 1970. It checks the
+    /// signature first, so it says `ExpiredToken` if the secret is its own, and `InvalidToken` if not.
+    pub(super) async fn is_that_of(&self, upstream: &Client) -> bool {
+        let audience = upstream.describe_server().await.unwrap_or_default().did;
+        let parts =
+            [json!({ "typ": "at+jwt", "alg": "HS256" }), json!({ "aud": audience, "exp": 1 })];
+        let signed = parts.map(|part| BASE64.encode(part.to_string())).join(".");
+        let token = format!("{signed}.{}", BASE64.encode(self.sign(&signed)));
+        matches!(upstream.token_error(&token).await, Ok(Some(error)) if error == "ExpiredToken")
     }
 
     pub(super) fn sign(&self, text: &str) -> impl AsRef<[u8]> {

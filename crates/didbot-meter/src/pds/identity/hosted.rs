@@ -10,19 +10,14 @@ use std::{
     time::Duration,
 };
 
-use axum_core::body::Body;
-use http::Request;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::time::Instant;
 
-use crate::pds::upstream::{Failure, Upstream, read_json};
+use crate::pds::{Client, Failure};
 
 const UNCHECKED_PER_MINUTE: u32 = 20;
 const MINUTE: Duration = Duration::from_secs(60);
 /// How old the list may be when it rules an account out.
 const MAX_AGE: Duration = Duration::from_secs(2);
-/// The most that `listRepos` gives at once.
-const PAGE: usize = 1_000;
 
 /// The accounts that the PDS hosts.
 #[derive(Default)]
@@ -43,7 +38,7 @@ impl Hosted {
     pub(super) async fn may_include(
         &mut self,
         did: &str,
-        upstream: &Upstream,
+        upstream: &Client,
     ) -> Result<bool, Failure> {
         let hash = self.hasher.hash_one(did);
         if self.listed.contains(&hash) || self.take_unchecked() {
@@ -51,7 +46,7 @@ impl Hosted {
         }
         if self.asked_at.is_none_or(|at| at.elapsed() >= MAX_AGE) {
             (self.asked_at, self.is_complete) = (Some(Instant::now()), false);
-            while self.list_page(upstream).await? == PAGE {}
+            self.list_new_repos(upstream).await?;
             self.is_complete = true;
         }
         if !self.is_complete {
@@ -68,23 +63,15 @@ impl Hosted {
         self.unchecked <= UNCHECKED_PER_MINUTE
     }
 
-    /// Adds the next page to the list, and returns its length.
-    async fn list_page(&mut self, upstream: &Upstream) -> Result<usize, Failure> {
-        let mut target = format!("/xrpc/com.atproto.sync.listRepos?limit={PAGE}");
-        if let Some(cursor) = &self.cursor {
-            target += &format!("&cursor={}", utf8_percent_encode(cursor, NON_ALPHANUMERIC));
+    async fn list_new_repos(&mut self, upstream: &Client) -> Result<(), Failure> {
+        loop {
+            let page = upstream.list_repos(self.cursor.as_deref()).await?;
+            self.listed.extend(page.repos.iter().map(|repo| self.hasher.hash_one(&repo.did)));
+            let is_last = page.is_last();
+            self.cursor = page.cursor.or(self.cursor.take());
+            if is_last {
+                return Ok(());
+            }
         }
-        let request = Request::get(target).body(Body::empty()).map_err(Failure::broken)?;
-        let response = upstream.send(request).await?;
-        let (status, page) = (response.status(), read_json(response).await?);
-        let Some(repos) = page["repos"].as_array() else {
-            return Err(Failure::broken(format!("listRepos answered {status}")));
-        };
-
-        let dids = repos.iter().filter_map(|repo| repo["did"].as_str());
-        self.listed.extend(dids.map(|did| self.hasher.hash_one(did)));
-        let Some(cursor) = page["cursor"].as_str() else { return Ok(0) };
-        self.cursor = Some(cursor.into());
-        Ok(repos.len())
     }
 }

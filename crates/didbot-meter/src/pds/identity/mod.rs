@@ -8,7 +8,6 @@ mod access;
 mod hosted;
 mod jwt;
 mod keys;
-mod probe;
 mod public_key;
 mod rejection;
 mod service;
@@ -31,7 +30,7 @@ pub(crate) use self::{
     signatures::Verdict,
 };
 use self::{jwt::Jwt, keys::Keys, rejection::Scheme};
-use crate::pds::upstream::Upstream;
+use crate::pds::Client;
 
 pub(crate) struct Identity {
     secret: Secret,
@@ -45,11 +44,9 @@ impl Identity {
 
     /// What the tokens so far say about the secret. On a quiet host a stranger's forged tokens may be
     /// the only recent ones, so before the secret is called wrong, the PDS is asked.
-    pub(crate) async fn secret_verdict(&self, upstream: &Upstream) -> Verdict {
+    pub(crate) async fn secret_verdict(&self, upstream: &Client) -> Verdict {
         let signatures = &self.secret.signatures;
-        if signatures.verdict() == Verdict::Wrong
-            && probe::is_secret_of_pds(&self.secret, upstream).await
-        {
+        if signatures.verdict() == Verdict::Wrong && self.secret.is_that_of(upstream).await {
             signatures.note(true);
         }
         signatures.verdict()
@@ -60,7 +57,7 @@ impl Identity {
         &self,
         request: &Parts,
         route: &str,
-        upstream: &Upstream,
+        upstream: &Client,
     ) -> Result<Account, Rejection> {
         let (scheme, token) = credentials(request)?;
         let mut buffer = Vec::new();

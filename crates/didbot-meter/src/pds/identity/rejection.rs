@@ -8,7 +8,7 @@ use http::{
 };
 
 use self::Scheme::{Bearer, Dpop};
-use crate::{answer, pds::upstream::Failure};
+use crate::{answer, pds::Failure};
 
 const DPOP_CHALLENGE: &str = concat!(
     r#"DPoP algs="RS256 RS384 RS512 PS256 PS384 PS512 ES256 ES256K ES384 ES512", "#,

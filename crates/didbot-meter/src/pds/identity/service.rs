@@ -8,7 +8,7 @@ use super::{
     keys::Keys,
     rejection::Rejection,
 };
-use crate::pds::upstream::Upstream;
+use crate::pds::Client;
 
 /// The checks come in the PDS's order and have its names. The audience is left to the PDS, which
 /// alone knows its own DID.
@@ -17,7 +17,7 @@ pub(super) async fn verify(
     now: f64,
     request: &Parts,
     keys: &Keys,
-    upstream: &Upstream,
+    upstream: &Client,
 ) -> Result<Account, Rejection> {
     let reject = |error, message| Err(Rejection::Service { error, message });
 

@@ -124,7 +124,7 @@ async fn a_new_key_is_fetched_when_a_signature_fails_but_not_at_once() {
         }
     });
 
-    let (keys, upstream) = (Keys::default(), Upstream::new(address, Duration::from_secs(60)));
+    let (keys, upstream) = (Keys::default(), Client::new(address, Duration::from_secs(60)));
     let has_signed = async |signer: &k256::ecdsa::SigningKey| {
         let sign =
             |it: &[u8]| Signer::<k256::ecdsa::Signature>::sign(signer, it).to_bytes().to_vec();

@@ -1,26 +1,21 @@
 //! Accounts' handles. They are asked of the PDS, and never while a write waits.
 
-use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{num::NonZeroUsize, sync::Arc};
 
-use axum_core::body::Body;
 use didbot_budget::internal::{HOUR, Micros, SECOND};
 use didbot_serve::write_meter::Account;
-use http::{Request, StatusCode};
 use lru::LruCache;
 use parking_lot::Mutex;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use tokio::time::timeout;
 
 use crate::{
     journal::Journal,
-    pds::upstream::{Upstream, read_json},
+    pds::{Client, Repo},
 };
 
 const MAX_ACCOUNTS: NonZeroUsize = NonZeroUsize::new(100_000).expect("it is not 0");
 const MAX_HANDLE_BYTES: usize = 253;
 const MAX_AGE: Micros = 6 * HOUR;
 const RETRY_AFTER: Micros = 60 * SECOND;
-const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Handles {
     journal: Arc<Journal>,
@@ -58,13 +53,13 @@ impl Handles {
         is_due
     }
 
-    pub(crate) async fn refresh(&self, account: &Account, upstream: &Upstream) {
+    pub(crate) async fn refresh(&self, account: &Account, upstream: &Client) {
         let Some(answer) = describe(account.as_str(), upstream).await else { return };
         self.learn(account, answer.filter(|(did, _)| did == account).map(|(_, handle)| handle));
     }
 
     /// The account that has this handle. If the PDS does not say, it is the one that had it last.
-    pub(crate) async fn find(&self, handle: &str, upstream: &Upstream) -> Option<Account> {
+    pub(crate) async fn find(&self, handle: &str, upstream: &Client) -> Option<Account> {
         if let Some((account, handle)) = describe(handle, upstream).await.flatten() {
             self.learn(&account, Some(handle));
             return Some(account);
@@ -89,21 +84,11 @@ impl Handles {
 
 /// The DID and the handle of `repo`, which is either. It is `None` if the PDS gave no answer, and
 /// `Some(None)` if the PDS has no such active account.
-async fn describe(repo: &str, upstream: &Upstream) -> Option<Option<(Account, String)>> {
-    let repo = utf8_percent_encode(repo, NON_ALPHANUMERIC);
-    let request = Request::get(format!("/xrpc/com.atproto.repo.describeRepo?repo={repo}"));
-    let ask = async {
-        let response = upstream.send(request.body(Body::empty()).ok()?).await.ok()?;
-        match response.status() {
-            StatusCode::OK => {
-                let description = read_json(response).await.ok()?;
-                let did = description["did"].as_str()?.parse().ok()?;
-                let handle = description["handle"].as_str()?;
-                Some((handle.len() <= MAX_HANDLE_BYTES).then(|| (did, handle.to_owned())))
-            }
-            StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND => Some(None),
-            _ => None,
+async fn describe(repo: &str, upstream: &Client) -> Option<Option<(Account, String)>> {
+    Some(match upstream.describe_repo(repo, None).await.ok()? {
+        Repo::Active(repo) if repo.handle.len() <= MAX_HANDLE_BYTES => {
+            Some((repo.did.parse().ok()?, repo.handle))
         }
-    };
-    timeout(TIMEOUT, ask).await.ok()?
+        _ => None,
+    })
 }

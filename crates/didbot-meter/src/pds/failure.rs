@@ -7,7 +7,7 @@ use http::{Response, StatusCode};
 use hyper_util::client::legacy;
 use tower::BoxError;
 
-use crate::{answer, counters, server::log::Throttle};
+use crate::{answer, counters, throttle::Throttle};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {

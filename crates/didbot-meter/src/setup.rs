@@ -13,7 +13,7 @@ use didbot_config::{
     internal::{Findings, Owner, ProxySection, Settings},
 };
 
-use crate::{figures::duration, pds::upstream::Address};
+use crate::{figures::duration, pds::Address};
 
 const LISTEN: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 3001);
 const KEEP: Micros = 14 * DAY;
