@@ -8,7 +8,7 @@ use crate::{
     path::{self, BUILT_IN_ROUTES},
     pattern,
     route::Route,
-    rules::{Rules, limit},
+    rules::{Rules, name},
     spec::{BucketSpec, Counts, RouteSpec, Spec, WindowSpec},
 };
 
@@ -76,14 +76,14 @@ pub(crate) fn check(spec: &Spec, findings: &mut Findings) {
         findings.add("calls.burst", "nothing would refill it; set calls.per_second too");
     }
     let built_in: &[_] = if spec.builtin_routes { &BUILT_IN_ROUTES } else { &[] };
-    let taken = [built_in, &limit::ALL].concat();
+    let taken = [built_in, &name::ALL].concat();
     for (name, route) in &spec.routes {
         let key = format!("routes.{}", name.escape_debug());
         findings.name(&key, name, &taken);
         check_route(&key, route, spec, findings);
         check_batch(&key, route, findings);
     }
-    let taken = [BUILT_IN_ROUTES, limit::ALL].concat();
+    let taken = [BUILT_IN_ROUTES, name::ALL].concat();
     for (name, bucket) in &spec.buckets {
         let key = format!("buckets.{}", name.escape_debug());
         findings.name(&key, name, &taken);

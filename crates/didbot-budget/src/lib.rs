@@ -26,20 +26,15 @@ mod told;
 mod window;
 
 pub use batch::BatchError;
+pub use bucket::{Bucket, DAY, HOUR, Micros, Rate, SECOND};
 pub use budget::{Budget, BudgetError, HourlyBudget, NamedLimit};
 pub use builder::{BudgetBuilder, RouteBudget, WindowBudget};
 pub use call::Call;
-
-/// What the didbot crates share with each other. Outside the compatibility promise.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::bucket::{Bucket, DAY, HOUR, Micros, Rate, SECOND};
-    pub use crate::check::{Finding, Findings};
-    pub use crate::limit::{Figures, Limit, Unit};
-    pub use crate::path::{BUDGET_PATH, BUILT_IN_ROUTES, is_budget_path};
-    pub use crate::route::{Cost, Oversize, Route};
-    pub use crate::rules::{Rules, limit};
-    pub use crate::share::{Share, Usage};
-    pub use crate::spec::{BucketSpec, CallsSpec, Counts, LimitsSpec, RouteSpec, Spec, WindowSpec};
-    pub use crate::window::WindowLog;
-}
+pub use check::{Finding, Findings};
+pub use limit::{Figures, Limit, Unit};
+pub use path::{BUDGET_PATH, BUILT_IN_ROUTES, is_budget_path};
+pub use route::{Cost, Oversize, Route};
+pub use rules::{Rules, name};
+pub use share::{Share, Usage};
+pub use spec::{BucketSpec, CallsSpec, Counts, LimitsSpec, RouteSpec, Spec, WindowSpec};
+pub use window::WindowLog;

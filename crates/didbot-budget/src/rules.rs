@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The names of the limits that are built in.
-pub mod limit {
+pub mod name {
     pub const OPS: &str = "ops";
     pub const BYTES: &str = "bytes";
     pub const CALLS: &str = "calls";

@@ -1,9 +1,6 @@
 //! The rules as the meter and the pacer ask them.
 
-use didbot_budget::{
-    Budget, Call, RouteBudget,
-    internal::{Cost, Rate},
-};
+use didbot_budget::{Budget, Call, Cost, Rate, RouteBudget};
 
 fn budget() -> Budget {
     let free = RouteBudget::new().with_path("POST", "/free/{id}").with_count_bytes(false);

@@ -2,10 +2,7 @@
 
 use std::sync::Arc;
 
-use didbot_budget::{
-    Budget, Call, HourlyBudget,
-    internal::{Figures, Rate},
-};
+use didbot_budget::{Budget, Call, Figures, HourlyBudget, Rate};
 use serde_json::{Value, json};
 
 fn told() -> Value {

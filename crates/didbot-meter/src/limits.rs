@@ -1,7 +1,7 @@
 //! An account's limits as one list, and the lines of config that set them.
 
-use didbot_budget::internal::{DAY, Figures, Limit, Rate, Unit, limit};
-use didbot_config::internal::Settings;
+use didbot_budget::{DAY, Figures, Limit, Rate, Unit, name};
+use didbot_serve::write_meter::config::Settings;
 use serde::Serialize;
 
 use crate::figures::{grouped, size};
@@ -11,8 +11,8 @@ use crate::figures::{grouped, size};
 pub(crate) fn of(settings: &Settings, account: Option<&str>) -> Vec<Option<Limit>> {
     let own = settings.allowance(account, None);
     let built_in = [
-        own.as_ref().map(|it| bucket(limit::OPS, Unit::Ops, it.ops)),
-        own.as_ref().map(|it| bucket(limit::BYTES, Unit::Bytes, it.bytes)),
+        own.as_ref().map(|it| bucket(name::OPS, Unit::Ops, it.ops)),
+        own.as_ref().map(|it| bucket(name::BYTES, Unit::Bytes, it.bytes)),
     ];
     let named = settings.rules.limits().iter().enumerate().map(|(index, limit)| match &own {
         Some(own) => Some(Limit { figures: own.named[index], ..limit.clone() }),
@@ -24,7 +24,7 @@ pub(crate) fn of(settings: &Settings, account: Option<&str>) -> Vec<Option<Limit
 /// The bucket of `[calls]`, if it has one.
 pub(crate) fn calls(settings: &Settings) -> Option<Limit> {
     let scope = settings.rules.spec().calls.scope.as_deref().map(Into::into);
-    Some(Limit { scope, ..bucket(limit::CALLS, Unit::Calls, settings.rules.calls_rate()?) })
+    Some(Limit { scope, ..bucket(name::CALLS, Unit::Calls, settings.rules.calls_rate()?) })
 }
 
 fn bucket(name: &str, unit: Unit, rate: Rate) -> Limit {
@@ -55,7 +55,7 @@ impl Setting {
     /// Sets the refill of a bucket that has this `rate`.
     pub(crate) fn refill(limit: &Limit, account: Option<&str>, rate: Rate) -> Self {
         let key = match rate.period {
-            _ if &*limit.name == limit::CALLS => "per_second",
+            _ if &*limit.name == name::CALLS => "per_second",
             DAY => "per_day",
             _ => "per_hour",
         };
@@ -67,10 +67,10 @@ impl Setting {
         let table = if let Figures::Bucket(_) = limit.figures { "buckets" } else { "windows" };
         let named = format!("{table}.{}", quoted(&limit.name));
         let (section, key) = match (&*limit.name, own) {
-            (name @ (limit::OPS | limit::BYTES), own) => {
+            (name @ (name::OPS | name::BYTES), own) => {
                 (own.unwrap_or("writes".into()), format!("{name}_{key}"))
             }
-            (limit::CALLS, _) => ("calls".into(), key.into()),
+            (name::CALLS, _) => ("calls".into(), key.into()),
             (_, Some(own)) => (own, format!("{named}.{key}")),
             (_, None) => (named, key.into()),
         };

@@ -7,10 +7,9 @@ use std::{
     time::Duration,
 };
 
-use didbot_budget::internal::{DAY, Figures, Micros};
-use didbot_config::{
-    Config, ConfigError,
-    internal::{Findings, Owner, ProxySection, Settings},
+use didbot_budget::{DAY, Figures, Micros};
+use didbot_serve::write_meter::config::{
+    Config, ConfigError, Findings, Owner, ProxySection, Settings,
 };
 
 use crate::{figures::duration, pds::Address};

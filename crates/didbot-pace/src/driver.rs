@@ -7,10 +7,7 @@ use std::{
     time::Duration,
 };
 
-use didbot_budget::{
-    Budget,
-    internal::{DAY, Micros},
-};
+use didbot_budget::{Budget, DAY, Micros};
 use tokio::time::Instant;
 
 use crate::{schedule::Schedule, util::lock, wait::WaitOptions};

@@ -1,6 +1,6 @@
 use std::{sync::Arc, time::Duration};
 
-use didbot_budget::internal::{Limit, Oversize, Unit};
+use didbot_budget::{Limit, Oversize, Unit};
 
 /// Why a call got no slot. Either it is larger than one of its limits, so no wait can help, or it
 /// would wait longer than [`Pacer::with_max_wait`](crate::Pacer::with_max_wait) allows.

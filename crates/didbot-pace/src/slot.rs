@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use didbot_budget::{Call, internal::Micros};
+use didbot_budget::{Call, Micros};
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use crate::{

@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroUsize, sync::Arc};
 
-use didbot_budget::internal::{HOUR, Micros, SECOND};
+use didbot_budget::{HOUR, Micros, SECOND};
 use didbot_serve::write_meter::Account;
 use lru::LruCache;
 use parking_lot::Mutex;

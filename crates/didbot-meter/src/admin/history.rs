@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use didbot_budget::internal::{Cost, DAY, HOUR, Micros, Rules, SECOND, Unit};
+use didbot_budget::{Cost, DAY, HOUR, Micros, Rules, SECOND, Unit};
 use didbot_serve::write_meter::{Account, Call};
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -234,7 +234,7 @@ fn add_cost(total: &mut Cost, cost: Cost, times: u64) {
 
 #[cfg(test)]
 mod tests {
-    use didbot_config::internal::Settings;
+    use didbot_serve::write_meter::config::Settings;
 
     use super::*;
     use crate::journal::tests::{admitted, refused};

@@ -8,7 +8,7 @@ mod page;
 use std::{sync::Arc, time::Duration};
 
 use axum_core::body::Body;
-use didbot_config::internal::Settings;
+use didbot_serve::write_meter::config::Settings;
 use http::{
     HeaderValue, Method, Request, Response, StatusCode,
     header::{ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY},

@@ -1,7 +1,7 @@
 //! Settings that suit some host, but not a PDS or the proxy in front of one.
 
-use didbot_budget::internal::{Findings, Route, Rules};
-use didbot_config::internal::Settings;
+use didbot_budget::{Findings, Route, Rules};
+use didbot_serve::write_meter::config::Settings;
 
 use crate::pds::identity::APP_SCOPE;
 

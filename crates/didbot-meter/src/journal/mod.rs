@@ -17,7 +17,7 @@ mod writer;
 
 use std::{io, mem, path::PathBuf, sync::Arc, thread, time::Duration};
 
-use didbot_budget::internal::Micros;
+use didbot_budget::Micros;
 use didbot_serve::write_meter::Account;
 use parking_lot::{Condvar, Mutex};
 

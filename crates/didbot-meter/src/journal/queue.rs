@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use didbot_budget::internal::{Micros, SECOND};
+use didbot_budget::{Micros, SECOND};
 use didbot_serve::write_meter::Account;
 
 use super::record::{Charge, Outcome, Record};

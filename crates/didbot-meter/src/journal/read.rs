@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use didbot_budget::internal::Micros;
+use didbot_budget::Micros;
 use didbot_serve::write_meter::{Account, Call};
 use percent_encoding::percent_decode_str;
 use rusqlite::{

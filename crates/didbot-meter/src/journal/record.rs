@@ -1,6 +1,6 @@
 //! One call, as the journal keeps it.
 
-use didbot_budget::internal::Micros;
+use didbot_budget::Micros;
 use didbot_serve::write_meter::{Account, Call, Permit, Refusal, RefusalKind, WriteMeter};
 use futures_util::FutureExt;
 use parking_lot::Mutex;

@@ -18,7 +18,7 @@ use std::{
 };
 
 use axum_core::body::Body;
-use didbot_budget::internal::Micros;
+use didbot_budget::Micros;
 use didbot_serve::write_meter::{Clock, Config, ConfigError, Decision, Refund, WriteMeter};
 use http::Response;
 use parking_lot::RwLock;

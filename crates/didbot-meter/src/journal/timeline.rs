@@ -6,7 +6,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use didbot_budget::internal::Micros;
+use didbot_budget::Micros;
 use tokio::time::Instant;
 
 /// The last moment that can be written as a date: the end of the year 9999.

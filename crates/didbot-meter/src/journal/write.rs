@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use didbot_budget::internal::{DAY, Micros};
+use didbot_budget::{DAY, Micros};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use rusqlite::{Connection, Statement, ToSql, Transaction, TransactionBehavior, params};
 use serde::Serialize;

@@ -2,7 +2,7 @@
 
 use std::{fs::File, path::PathBuf, sync::Arc};
 
-use didbot_budget::internal::{HOUR, Micros, SECOND};
+use didbot_budget::{HOUR, Micros, SECOND};
 use parking_lot::Mutex;
 
 use super::{

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use didbot_config::internal::ProxySection;
+use didbot_serve::write_meter::config::ProxySection;
 use didbot_serve::write_meter::{Config, ConfigError};
 use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking};
 

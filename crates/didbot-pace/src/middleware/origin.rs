@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use didbot_budget::{Budget, internal::BUDGET_PATH};
+use didbot_budget::{BUDGET_PATH, Budget};
 use http::{Extensions, HeaderName, Method};
 use http_body_util::{BodyExt, Limited};
 use reqwest::{Body, Request};

@@ -2,10 +2,7 @@
 
 use std::sync::Arc;
 
-use didbot_budget::{
-    Budget, Call,
-    internal::{Figures, Limit, Micros, Rate, Spec, Unit, limit},
-};
+use didbot_budget::{Budget, Call, Figures, Limit, Micros, Rate, Spec, Unit, name};
 
 use crate::error::PaceError;
 
@@ -84,10 +81,10 @@ impl LimitId {
         match self {
             Self::Named(index) => &budget.rules().limits()[index].name,
             Self::Headers => "RateLimit",
-            Self::Calls => limit::CALLS,
-            Self::InFlight => limit::IN_FLIGHT,
-            Self::Ops => limit::OPS,
-            Self::Bytes => limit::BYTES,
+            Self::Calls => name::CALLS,
+            Self::InFlight => name::IN_FLIGHT,
+            Self::Ops => name::OPS,
+            Self::Bytes => name::BYTES,
         }
     }
 

@@ -6,7 +6,7 @@ use std::{
     mem,
 };
 
-use didbot_budget::{Budget, internal::Micros};
+use didbot_budget::{Budget, Micros};
 
 use super::{
     charge::{Key, LimitId},

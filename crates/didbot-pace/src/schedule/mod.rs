@@ -21,7 +21,7 @@ use std::{
 
 pub(crate) use charge::{CallId, Charge, checked_charges};
 pub(crate) use counter::RateLimit;
-use didbot_budget::{Budget, Call, internal::Micros};
+use didbot_budget::{Budget, Call, Micros};
 
 use self::{
     charge::{Key, LimitId, Rule, charges},

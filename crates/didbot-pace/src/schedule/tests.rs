@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use didbot_budget::{HourlyBudget, WindowBudget, internal::SECOND};
+use didbot_budget::{HourlyBudget, SECOND, WindowBudget};
 
 use super::*;
 

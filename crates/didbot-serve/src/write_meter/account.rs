@@ -5,9 +5,9 @@ use std::{
     sync::Arc,
 };
 
+use crate::write_meter::config::MAX_ACCOUNT_BYTES;
 use arrayvec::ArrayString;
 use compact_str::CompactString;
-use didbot_config::internal::MAX_ACCOUNT_BYTES;
 
 /// Who pays for a write: any text of 1 to 2,048 bytes, compared exactly.
 ///

@@ -6,10 +6,7 @@ use std::{
     },
 };
 
-use didbot_config::{
-    Config, ConfigError,
-    internal::{Findings, Headers, Mode, Settings},
-};
+use crate::write_meter::config::{Config, ConfigError, Findings, Headers, Mode, Settings};
 
 use super::{
     buffers::Buffers,

@@ -4,10 +4,7 @@
 
 use std::sync::Arc;
 
-use didbot_budget::{
-    Call,
-    internal::{Bucket, Micros, Rate, limit},
-};
+use didbot_budget::{Bucket, Call, Micros, Rate, name};
 
 use super::{
     clock::Clock,
@@ -108,7 +105,7 @@ impl CallLimiter {
         let wait = rate.wait(state.bucket.deficit(rate, now), 1)?;
         Some(Exceeded {
             span: rate.time_to_fill(),
-            ..Exceeded::full(limit::CALLS, rate.burst, wait)
+            ..Exceeded::full(name::CALLS, rate.burst, wait)
         })
     }
 }
@@ -135,7 +132,7 @@ impl Drop for InFlight {
 mod tests {
     use std::time::Duration;
 
-    use didbot_config::internal::Settings;
+    use crate::write_meter::config::Settings;
 
     use super::*;
     use crate::write_meter::clock::ManualClock;

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use didbot_budget::internal::Micros;
+use didbot_budget::Micros;
 
 use super::sync::lock;
 

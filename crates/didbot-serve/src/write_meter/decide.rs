@@ -1,6 +1,6 @@
 //! The decision: a call passes `[calls]`, is resolved into charges, and a store reserves them.
 
-use didbot_budget::{Call, internal::Route};
+use didbot_budget::{Call, Route};
 
 use super::{
     account::Account,

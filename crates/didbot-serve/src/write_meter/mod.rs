@@ -79,14 +79,15 @@ mod clock;
 mod key;
 mod refusal;
 
+pub mod config;
 mod spent;
 mod sync;
 
+pub use crate::write_meter::config::{Config, ConfigError, WritesSection};
 pub use didbot_budget::{
     BatchError, Budget, BudgetBuilder, BudgetError, Call, HourlyBudget, NamedLimit, RouteBudget,
     WindowBudget,
 };
-pub use didbot_config::{Config, ConfigError, WritesSection};
 
 pub use self::{
     account::{Account, AccountError},

@@ -1,7 +1,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use compact_str::CompactString;
-use didbot_budget::internal::{Micros, Oversize, SECOND, Unit, limit};
+use didbot_budget::{Micros, Oversize, SECOND, Unit, name};
 
 /// Told where nobody can know when a call in flight will end.
 const UNKNOWN_WAIT: Micros = SECOND / 10;
@@ -184,13 +184,13 @@ impl Exceeded {
     }
 
     pub(super) fn in_flight(cap: u64) -> Self {
-        Self::full(limit::IN_FLIGHT, cap, UNKNOWN_WAIT)
+        Self::full(name::IN_FLIGHT, cap, UNKNOWN_WAIT)
     }
 
     /// `idle_at` is `Micros::MAX` if every value has a call in flight.
     pub(super) fn scopes(max: usize, idle_at: Micros, now: Micros) -> Self {
         let wait = if idle_at == Micros::MAX { UNKNOWN_WAIT } else { idle_at - now };
-        Self::full(limit::SCOPES, max as u64, wait)
+        Self::full(name::SCOPES, max as u64, wait)
     }
 
     /// The one with the longer wait; of equals, `self`.

@@ -2,8 +2,8 @@
 
 use std::{iter, sync::Arc};
 
-use didbot_budget::internal::{Figures, Limit, Rate, Route, Rules, Unit, limit};
-use didbot_config::internal::Settings;
+use didbot_budget::{Figures, Limit, Rate, Route, Rules, Unit, name};
+use didbot_serve::write_meter::config::Settings;
 use didbot_serve::write_meter::{Account, RefusalKind};
 use maud::{Markup, html};
 
@@ -130,15 +130,15 @@ fn raise(account: &Account, refusals: &[Record], levels: &[Level], settings: &Se
     by_budget.retain(|it| !is_too_large_for_route(it, &settings.rules));
     let mut names = Vec::from_iter(by_budget.iter().filter_map(|it| it.refused()?.limit.clone()));
     if refusals.is_empty() {
-        names.extend([limit::OPS, limit::BYTES].map(String::from));
+        names.extend([name::OPS, name::BYTES].map(String::from));
     }
     let has_refused = |limit: &str| names.iter().any(|name| name == limit);
     let calls = limits::calls(settings);
     let limits = levels.iter().map(|it| &it.limit).chain(&calls).filter(|it| has_refused(&it.name));
     let mut lines = Vec::from_iter(limits.flat_map(|it| doubled(it, account, &by_budget)));
     let caps = [
-        (limit::IN_FLIGHT, "calls", "in_flight", settings.rules.spec().calls.in_flight),
-        (limit::SCOPES, "limits", "max_scopes", Some(settings.max_scopes)),
+        (name::IN_FLIGHT, "calls", "in_flight", settings.rules.spec().calls.in_flight),
+        (name::SCOPES, "limits", "max_scopes", Some(settings.max_scopes)),
     ];
     for (name, section, key, cap) in caps {
         if let Some(value) = cap.filter(|_| has_refused(name)).map(|it| it.saturating_mul(2).into())

@@ -1,6 +1,6 @@
 //! Stacked bars, one for each minute of an hour or each hour of a day.
 
-use didbot_budget::internal::Unit;
+use didbot_budget::Unit;
 use maud::{Markup, html};
 
 use crate::limits::amount;

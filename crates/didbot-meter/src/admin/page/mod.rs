@@ -6,7 +6,7 @@ mod overview;
 
 use std::{sync::Arc, time::Duration};
 
-use didbot_budget::internal::{DAY, Figures, HOUR, Limit};
+use didbot_budget::{DAY, Figures, HOUR, Limit};
 use didbot_serve::write_meter::Account;
 use futures_util::future::join_all;
 use maud::{DOCTYPE, Markup, PreEscaped, html};

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::HashMap, sync::Arc};
 
-use didbot_budget::internal::{Figures, HOUR, Limit, Micros, Unit};
+use didbot_budget::{Figures, HOUR, Limit, Micros, Unit};
 use didbot_serve::write_meter::Account;
 use futures_util::future::join_all;
 use maud::{Markup, html};

@@ -2,11 +2,8 @@
 
 use std::time::Duration;
 
-use didbot_budget::internal::{Counts, DAY, Figures, Rules, Unit};
-use didbot_config::{
-    ConfigError,
-    internal::{Allowance, Settings},
-};
+use didbot_budget::{Counts, DAY, Figures, Rules, Unit};
+use didbot_serve::write_meter::config::{Allowance, ConfigError, Settings};
 use humantime::format_duration;
 use serde_json::{Map, Value, json};
 

@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use didbot_budget::internal::{Figures, Findings, Route, Unit};
-use didbot_config::internal::{Allowance, Counter, Owner, Settings};
+use didbot_budget::{Figures, Findings, Route, Unit};
+use didbot_serve::write_meter::config::{Allowance, Counter, Owner, Settings};
 use serde::Serialize;
 
 /// The calls that are larger than one limit's burst, or one window's limit.

@@ -7,7 +7,7 @@ mod text;
 
 use std::{path::Path, process::ExitCode};
 
-use didbot_config::{Config, ConfigError};
+use didbot_serve::write_meter::config::{Config, ConfigError};
 
 use crate::{
     cli::{output::print, pds_warnings},

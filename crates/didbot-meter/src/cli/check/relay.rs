@@ -1,7 +1,7 @@
 //! How a config stands to the limits that Bluesky's relay sets on a host.
 
-use didbot_budget::internal::{DAY, HOUR, Route, Unit};
-use didbot_config::internal::{Counter, Settings};
+use didbot_budget::{DAY, HOUR, Route, Unit};
+use didbot_serve::write_meter::config::{Counter, Settings};
 use serde::Serialize;
 
 /// The relay's limits for a host whose account limit is the usual 100.

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use didbot_budget::internal::{CallsSpec, Counts, DAY, Figures, Limit, RouteSpec, Unit};
-use didbot_config::internal::{Allowance, Headers, Mode, OnFailure, Settings, StoreSection};
+use didbot_budget::{CallsSpec, Counts, DAY, Figures, Limit, RouteSpec, Unit};
+use didbot_serve::write_meter::config::{
+    Allowance, Headers, Mode, OnFailure, Settings, StoreSection,
+};
 use humantime::format_duration;
 
 use super::{
@@ -82,7 +84,7 @@ fn meter(setup: &Setup) -> Rows {
     ]
 }
 
-fn store(StoreSection { url, url_env, prefix, timeout, on_failure }: &StoreSection) -> String {
+fn store(StoreSection { url, url_env, prefix, timeout, on_failure, .. }: &StoreSection) -> String {
     let place =
         url.as_ref().map(ToString::to_string).or(url_env.as_ref().map(|it| format!("${it}")));
     let when_down = match on_failure {

@@ -6,10 +6,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use didbot_budget::internal::{
-    Bucket, Cost, Figures, Limit, Micros, Rate, Route, Share, Unit, Usage, WindowLog, limit,
+use didbot_budget::{
+    Bucket, Cost, Figures, Limit, Micros, Rate, Route, Share, Unit, Usage, WindowLog, name,
 };
-use didbot_config::internal::Settings;
+use didbot_serve::write_meter::config::Settings;
 use didbot_serve::write_meter::{Account, Call};
 use serde::Serialize;
 
@@ -107,7 +107,7 @@ impl<'a> Least<'a> {
             let own = Some(account.as_str()).filter(|it| self.settings.accounts.contains_key(*it));
             for (index, used) in used.limits.iter().enumerate() {
                 let Some(LimitUse { limit, peak: peak @ 1.., .. }) = used else { continue };
-                let owner = own.filter(|_| &*limit.name != limit::CALLS);
+                let owner = own.filter(|_| &*limit.name != name::CALLS);
                 let (_, need) = needs.entry((owner, index)).or_insert((limit, self.floor(limit)));
                 *need = (*peak).max(*need);
             }
@@ -132,8 +132,8 @@ impl<'a> Least<'a> {
     fn floor(&self, limit: &Limit) -> u64 {
         let largest = self.settings.rules.named_routes().iter().map(Route::max_cost);
         match &*limit.name {
-            limit::OPS => largest.map(|it| it.ops).max().unwrap_or(0),
-            limit::BYTES => largest.map(|it| it.bytes).max().unwrap_or(0),
+            name::OPS => largest.map(|it| it.ops).max().unwrap_or(0),
+            name::BYTES => largest.map(|it| it.bytes).max().unwrap_or(0),
             _ => 0,
         }
     }
@@ -148,7 +148,7 @@ impl LimitUse {
         let counter = match self.limit.scope.as_ref().map(|scope| call.scope(scope)) {
             Some(Some(value)) => self.scoped.entry(value.into()).or_default(),
             // Of all limits, only `[calls]` counts the calls that lack its scope.
-            Some(None) if &*self.limit.name != limit::CALLS => return,
+            Some(None) if &*self.limit.name != name::CALLS => return,
             _ => &mut self.unscoped,
         };
         let kept = if is_refunded { 0 } else { amount };

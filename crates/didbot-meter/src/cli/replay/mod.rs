@@ -11,8 +11,8 @@ use std::{
 };
 
 use anyhow::Context;
-use didbot_budget::internal::Micros;
-use didbot_config::internal::{Mode, Settings};
+use didbot_budget::Micros;
+use didbot_serve::write_meter::config::{Mode, Settings};
 use didbot_serve::write_meter::{Account, Call, Config, ManualClock, RefusalKind, WriteMeter};
 use futures_util::FutureExt;
 

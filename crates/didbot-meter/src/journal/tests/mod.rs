@@ -2,7 +2,7 @@ mod fuzz;
 
 use std::{fs, path::Path};
 
-use didbot_budget::internal::{DAY, HOUR, SECOND};
+use didbot_budget::{DAY, HOUR, SECOND};
 use didbot_serve::write_meter::{Call, Config, ManualClock, WriteMeter};
 use tempfile::TempDir;
 

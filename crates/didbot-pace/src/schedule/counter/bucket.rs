@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use didbot_budget::internal::{Bucket, Micros, Rate};
+use didbot_budget::{Bucket, Micros, Rate};
 
 /// A bucket whose charges reach the server at some unknown moment within the margin.
 ///

@@ -4,7 +4,7 @@
 //! them all. The headers do not say what a request costs. A request is assumed to cost its
 //! *points*, as a stock PDS counts them, until the limit is seen to count requests.
 
-use didbot_budget::internal::{Micros, SECOND};
+use didbot_budget::{Micros, SECOND};
 
 /// The points that may be in flight while nothing is known of the limit.
 const POINTS_WHILE_UNKNOWN: u64 = 10;

@@ -4,7 +4,7 @@
 //! as many have passed as were refused. From then on each call that passes allows one more in
 //! flight, as in TCP's slow start.
 
-use didbot_budget::internal::{Micros, SECOND};
+use didbot_budget::{Micros, SECOND};
 
 /// How long after its last call a recovery is forgotten.
 const RECOVERY_MEMORY: Micros = 60 * SECOND;

@@ -6,7 +6,7 @@ mod in_flight;
 mod shared;
 mod window;
 
-use didbot_budget::internal::Micros;
+use didbot_budget::Micros;
 pub(crate) use headers::RateLimit;
 
 use self::{

@@ -3,7 +3,7 @@
 //! The client cannot see what the others take, so it finds its share as TCP finds a link's: each
 //! refusal halves the rate that it assumes, and each call raises that rate a little.
 
-use didbot_budget::internal::{Micros, Rate};
+use didbot_budget::{Micros, Rate};
 
 /// The share that stands for the bucket's whole refill.
 const WHOLE: u128 = 1 << 16;

@@ -1,6 +1,6 @@
 //! The client's copy of one of the server's sliding windows.
 
-use didbot_budget::internal::{Micros, WindowLog};
+use didbot_budget::{Micros, WindowLog};
 
 /// A sliding window log in which each amount stays as long as the server might count it.
 #[derive(Debug, Default)]

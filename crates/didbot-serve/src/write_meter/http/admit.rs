@@ -3,7 +3,7 @@
 use std::{fmt, mem, sync::Arc};
 
 use axum_core::{extract::Request, response::Response};
-use didbot_budget::{Call, internal::Route};
+use didbot_budget::{Call, Route};
 use http::header::EXPECT;
 
 use super::{

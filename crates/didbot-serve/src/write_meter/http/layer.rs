@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
+use crate::write_meter::config::{ConfigError, WritesSection};
 use axum_core::{extract::FromRequestParts, response::IntoResponse};
-use didbot_config::{ConfigError, WritesSection};
 use tower_layer::Layer;
 
 use super::{admit::Admitter, auth, budget::BudgetService, service::WriteMeterService};

@@ -1,7 +1,7 @@
 //! Lets a meter that is layered on a router, and again on its parent, charge a request once.
 
 use axum_core::extract::Request;
-use didbot_budget::internal::Route;
+use didbot_budget::Route;
 use smallvec::SmallVec;
 
 /// In a request's extensions: the id of each meter that has decided on it, with the route that it

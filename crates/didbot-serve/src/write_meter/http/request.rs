@@ -1,7 +1,7 @@
 //! What a request's head says of it.
 
 use axum_core::extract::Request;
-use didbot_budget::{Call, internal::Route};
+use didbot_budget::{Call, Route};
 use http::{
     HeaderMap, HeaderName, HeaderValue,
     header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING},

@@ -7,10 +7,7 @@ use std::{
 
 use axum_core::response::Response;
 use compact_str::CompactString;
-use didbot_budget::{
-    Budget,
-    internal::{Micros, SECOND},
-};
+use didbot_budget::{Budget, Micros, SECOND};
 use http::{
     HeaderMap, HeaderName, HeaderValue, StatusCode,
     header::{ACCESS_CONTROL_EXPOSE_HEADERS, CACHE_CONTROL, CONTENT_TYPE, ORIGIN, RETRY_AFTER},

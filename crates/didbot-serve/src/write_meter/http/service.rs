@@ -6,7 +6,7 @@ use std::{
 
 use axum_core::{BoxError, body::Body, extract::Request, response::Response};
 use bytes::Bytes;
-use didbot_budget::internal::is_budget_path;
+use didbot_budget::is_budget_path;
 use futures_util::FutureExt;
 use http::Method;
 use tower_service::Service;

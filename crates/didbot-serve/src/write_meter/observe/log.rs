@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, Once};
 
-use didbot_budget::internal::{Bucket, Rate, Route};
+use didbot_budget::{Bucket, Rate, Route};
 
 use crate::write_meter::{account::Account, clock::Clock, refusal::Refusal, sync::lock};
 

@@ -2,10 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use didbot_budget::{
-    Call,
-    internal::{Route, Rules, limit},
-};
+use didbot_budget::{Call, Route, Rules, name};
 use metrics::{Key, Label, Level, Metadata, Unit, describe_counter, describe_gauge};
 
 use crate::write_meter::refusal::{Refusal, RefusalKind};
@@ -79,11 +76,11 @@ impl RouteKeys {
         };
         let named = route.limits.iter().map(|&(index, _)| rules.limits()[index].name.clone());
         let can_refuse = |name: &&str| match *name {
-            limit::CALLS => rules.calls_rate().is_some(),
-            limit::SCOPES => rules.spec().max_scopes.is_some(),
+            name::CALLS => rules.calls_rate().is_some(),
+            name::SCOPES => rules.spec().max_scopes.is_some(),
             _ => true,
         };
-        let limits = limit::ALL
+        let limits = name::ALL
             .into_iter()
             .filter(can_refuse)
             .chain(KINDS.map(RefusalKind::as_str))

@@ -4,10 +4,7 @@ mod log;
 #[cfg(feature = "metrics")]
 mod metrics;
 
-use didbot_budget::{
-    Call,
-    internal::{Route, Rules},
-};
+use didbot_budget::{Call, Route, Rules};
 
 use self::log::RefusalLog;
 #[cfg(feature = "metrics")]

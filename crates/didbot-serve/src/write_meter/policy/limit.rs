@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use didbot_budget::internal::{self, DAY, Figures, Micros, Rate, Share, Unit, WindowLog};
+use didbot_budget::{DAY, Figures, Micros, Rate, Share, Unit, WindowLog};
 use smallvec::SmallVec;
 
 use crate::write_meter::{refusal::Exceeded, spent::Spent};
@@ -25,7 +25,7 @@ pub(crate) struct Limit {
     /// Its place in every plan.
     pub(crate) position: usize,
     /// Its name, and what it counts.
-    pub(crate) rule: internal::Limit,
+    pub(crate) rule: didbot_budget::Limit,
     pub(crate) kind: Kind,
 }
 
@@ -37,7 +37,7 @@ pub(crate) enum Kind {
 }
 
 impl Limit {
-    pub(super) fn new(id: LimitId, position: usize, rule: internal::Limit) -> Self {
+    pub(super) fn new(id: LimitId, position: usize, rule: didbot_budget::Limit) -> Self {
         let kind = match rule.figures {
             Figures::Bucket(rate) if position < NAMED => Kind::Bucket(rate),
             Figures::Bucket(rate) => {

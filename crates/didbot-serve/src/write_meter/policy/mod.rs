@@ -5,11 +5,8 @@ mod plan;
 
 use std::sync::Arc;
 
-use didbot_budget::{
-    Call,
-    internal::{Oversize, Route, Rules, Unit},
-};
-use didbot_config::internal::Settings;
+use crate::write_meter::config::Settings;
+use didbot_budget::{Call, Oversize, Route, Rules, Unit};
 
 use self::plan::Plans;
 pub(super) use self::{

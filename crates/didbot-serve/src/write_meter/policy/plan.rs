@@ -6,8 +6,8 @@ use std::{
     sync::{Arc, Once},
 };
 
-use didbot_budget::internal::{self, Figures, Rules, Unit};
-use didbot_config::internal::{Allowance, Settings};
+use crate::write_meter::config::{Allowance, Settings};
+use didbot_budget::{Figures, Rules, Unit};
 
 use super::limit::{BYTES, Limit, LimitId, NAMED, OPS};
 use crate::write_meter::key::{Key, Prehashed, Secret};
@@ -106,7 +106,7 @@ impl<'a> Builder<'a> {
     }
 
     fn limit(&mut self, position: usize, figures: Figures) -> Arc<Limit> {
-        let built_in = |unit: Unit| internal::Limit {
+        let built_in = |unit: Unit| didbot_budget::Limit {
             name: unit.as_str().into(),
             unit,
             scope: None,
@@ -118,7 +118,10 @@ impl<'a> Builder<'a> {
             let rule = match position {
                 OPS => built_in(Unit::Ops),
                 BYTES => built_in(Unit::Bytes),
-                _ => internal::Limit { figures, ..self.rules.limits()[position - NAMED].clone() },
+                _ => didbot_budget::Limit {
+                    figures,
+                    ..self.rules.limits()[position - NAMED].clone()
+                },
             };
             let id = self.limits.len() as LimitId;
             self.limits.push(Arc::new(Limit::new(id, position, rule)));

@@ -1,6 +1,6 @@
 //! How a limit stands. Both stores report this, so waits and remainders are worked out once.
 
-use didbot_budget::internal::{Micros, Rate, Share, Usage};
+use didbot_budget::{Micros, Rate, Share, Usage};
 
 use crate::write_meter::{policy::Limit, refusal::Exceeded};
 

@@ -36,10 +36,10 @@ impl Store {
     #[cfg(feature = "redis")]
     pub(super) fn with_redis(
         self,
-        section: &didbot_config::internal::StoreSection,
+        section: &crate::write_meter::config::StoreSection,
         policy: &Policy,
         clock: Option<Clock>,
-    ) -> Result<Self, didbot_config::ConfigError> {
+    ) -> Result<Self, crate::write_meter::config::ConfigError> {
         Ok(Self { redis: Some(redis::Redis::start(section, policy, clock)?), ..self })
     }
 

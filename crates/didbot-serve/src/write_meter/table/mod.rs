@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use didbot_budget::internal::{Micros, SECOND};
+use didbot_budget::{Micros, SECOND};
 
 pub(super) use self::scopes::Scopes;
 use super::{

@@ -1,6 +1,6 @@
 use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
-use didbot_budget::internal::Micros;
+use didbot_budget::Micros;
 
 use crate::write_meter::key::Key;
 

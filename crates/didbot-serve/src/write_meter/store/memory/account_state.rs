@@ -2,7 +2,7 @@
 
 use std::{mem, num::NonZeroU16, sync::Arc};
 
-use didbot_budget::internal::{Bucket, Micros, Rate};
+use didbot_budget::{Bucket, Micros, Rate};
 
 use super::{
     bucket::BucketState,
@@ -227,7 +227,7 @@ impl PackedBucket {
 
 #[cfg(test)]
 mod tests {
-    use didbot_config::internal::Settings;
+    use crate::write_meter::config::Settings;
 
     use super::*;
     use crate::write_meter::policy::Policy;

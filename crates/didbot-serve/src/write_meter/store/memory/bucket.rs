@@ -8,7 +8,7 @@
 //! Charges are ordered by their *position*: the bucket's `full_at` just after the charge, plus all
 //! that was refunded until then. A charge raises that sum and a refund leaves it alone.
 
-use didbot_budget::internal::{Bucket, Micros, Rate};
+use didbot_budget::{Bucket, Micros, Rate};
 
 /// The refunds whose positions are remembered. One that is forgotten counts as earlier than any
 /// charge, which errs low.
@@ -138,7 +138,7 @@ impl History {
 
 #[cfg(test)]
 mod tests {
-    use didbot_budget::internal::SECOND;
+    use didbot_budget::SECOND;
 
     use super::*;
 

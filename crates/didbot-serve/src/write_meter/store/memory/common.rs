@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use didbot_budget::internal::Micros;
+use didbot_budget::Micros;
 
 use super::{account_state::AccountState, bucket::BucketState, counter::Step};
 use crate::write_meter::{

@@ -1,6 +1,6 @@
 //! What memory holds for one limit, of one account or of one value of its scope.
 
-use didbot_budget::internal::{DAY, Micros, Rate, Usage, WindowLog};
+use didbot_budget::{DAY, Micros, Rate, Usage, WindowLog};
 
 use super::bucket::{self, BucketState};
 use crate::write_meter::{

@@ -8,7 +8,7 @@ mod receipt;
 
 use std::sync::Arc;
 
-use didbot_budget::internal::Micros;
+use didbot_budget::Micros;
 use smallvec::SmallVec;
 
 pub(super) use self::receipt::Receipt;

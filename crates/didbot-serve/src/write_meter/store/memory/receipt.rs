@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use didbot_budget::internal::Micros;
+use didbot_budget::Micros;
 use smallvec::SmallVec;
 
 use super::{

@@ -7,11 +7,8 @@ mod wire;
 
 use std::sync::Arc;
 
-use didbot_budget::internal::Findings;
-use didbot_config::{
-    ConfigError,
-    internal::{OnFailure, StoreSection},
-};
+use crate::write_meter::config::{ConfigError, OnFailure, StoreSection};
+use didbot_budget::Findings;
 use futures_util::future::try_join;
 use smallvec::SmallVec;
 

@@ -19,7 +19,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::{Buf, BufMut};
-use didbot_budget::internal::{Micros, Rate, Share, Unit};
+use didbot_budget::{Micros, Rate, Share, Unit};
 use smallvec::SmallVec;
 
 use super::keys::{self, Digest};

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use didbot_config::internal::StoreAddress;
+use crate::write_meter::config::StoreAddress;
 use redis::{
     AsyncConnectionConfig, Client, ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo,
     RedisFuture, RedisResult,

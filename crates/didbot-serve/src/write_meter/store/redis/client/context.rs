@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use didbot_config::internal::{StoreAddress, StoreSection};
+use crate::write_meter::config::{StoreAddress, StoreSection};
 use tokio::sync::watch;
 
 use super::slots::SlotMap;

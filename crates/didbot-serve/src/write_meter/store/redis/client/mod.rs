@@ -25,7 +25,7 @@ use std::{
     time::Duration,
 };
 
-use didbot_config::internal::{StoreAddress, StoreSection};
+use crate::write_meter::config::{StoreAddress, StoreSection};
 use tokio::{runtime, sync::oneshot};
 
 use self::{

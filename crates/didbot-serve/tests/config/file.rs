@@ -1,9 +1,6 @@
 //! Config files as people write them, and what startup says of them.
 
-use didbot_config::{
-    Config, WritesSection,
-    internal::{Findings, Settings},
-};
+use didbot_serve::write_meter::config::{Config, Findings, Settings, WritesSection};
 
 const CLEAN: &str = r#"
 [writes]

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::{sections::Sections, writes::WritesSection};
+use crate::write_meter::config::{sections::Sections, writes::WritesSection};
 
 /// A whole config file. Every section is optional.
 ///
@@ -8,10 +8,10 @@ use crate::{sections::Sections, writes::WritesSection};
 /// config. `docs/config.md` in the repository lists every key.
 ///
 /// ```
-/// # use didbot_config::Config;
+/// # use didbot_serve::write_meter::Config;
 /// let config: Config = "[writes]\nops_per_hour = 7_200".parse()?;
 /// let config = config.with_max_body_bytes(1_000_000);
-/// # Ok::<(), didbot_config::ConfigError>(())
+/// # Ok::<(), didbot_serve::write_meter::ConfigError>(())
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]

@@ -1,7 +1,7 @@
 //! Named buckets, windows and plans: whose figures win, and what startup says of them.
 
-use didbot_budget::internal::{DAY, Figures, Rate};
-use didbot_config::internal::Settings;
+use didbot_budget::{DAY, Figures, Rate};
+use didbot_serve::write_meter::config::Settings;
 
 const PLANS: &str = r#"
     buckets.follows = { collections = ["app.bsky.graph.follow"], per_day = 400, burst = 50 }
@@ -15,7 +15,7 @@ const PLANS: &str = r#"
 "#;
 
 fn settings(toml: &str) -> Result<Settings, String> {
-    let error = |error: didbot_config::ConfigError| error.to_string();
+    let error = |error: didbot_serve::write_meter::config::ConfigError| error.to_string();
     Settings::new(&toml.parse().map_err(error)?).map_err(error)
 }
 

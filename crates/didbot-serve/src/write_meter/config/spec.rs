@@ -3,11 +3,11 @@
 use std::{collections::BTreeMap, fmt::Display, time::Duration};
 
 use bytesize::MIB;
-use didbot_budget::internal::{
+use didbot_budget::{
     BucketSpec, CallsSpec, Counts, Findings, LimitsSpec, RouteSpec, Spec, Unit, WindowSpec,
 };
 
-use crate::{
+use crate::write_meter::config::{
     sections::{BucketSection, CallsSection, RouteSection, Sections, WindowSection},
     size::Size,
 };

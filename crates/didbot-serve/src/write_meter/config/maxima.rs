@@ -3,9 +3,9 @@
 //! The shared store counts in doubles, which are exact below 2^53. These bounds keep every sum below
 //! that. They hold in memory too, so that a host can add a store without changing its budget.
 
-use didbot_budget::internal::{DAY, Figures, Findings, Limit, Micros, Rate, Unit};
+use didbot_budget::{DAY, Figures, Findings, Limit, Micros, Rate, Unit};
 
-use crate::{
+use crate::write_meter::config::{
     allowance::Allowance,
     settings::{Owner, Settings},
 };

@@ -2,15 +2,15 @@
 
 use std::{fs::File, io, io::Read, path::Path, str::FromStr};
 
-use didbot_budget::internal::Finding;
+use didbot_budget::Finding;
 use toml::{
     Spanned,
     de::{DeTable, DeValue},
 };
 
-use crate::{
-    config::Config,
+use crate::write_meter::config::{
     error::{Cause, ConfigError},
+    file::Config,
     hint::hint,
     sections::SECTION_NAMES,
     store::redact,
@@ -22,8 +22,8 @@ impl Config {
     /// Reads a UTF-8 TOML file of at most 16 MiB. An unknown section or key is an error.
     ///
     /// ```no_run
-    /// let config = didbot_config::Config::load("didbot.toml")?;
-    /// # Ok::<(), didbot_config::ConfigError>(())
+    /// let config = didbot_serve::write_meter::Config::load("didbot.toml")?;
+    /// # Ok::<(), didbot_serve::write_meter::ConfigError>(())
     /// ```
     pub fn load(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         Self::load_section(path.as_ref(), None)

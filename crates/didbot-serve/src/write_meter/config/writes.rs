@@ -3,17 +3,17 @@
 use std::ops::RangeInclusive;
 
 use bytesize::{ByteSize, GIB, MIB};
-use didbot_budget::internal::{Findings, Rules};
+use didbot_budget::{Findings, Rules};
 use serde::{Deserialize, Serialize};
 
-use crate::size;
+use crate::write_meter::config::size;
 
 /// The four keys of `[writes]`: each account's two buckets. `None` means the default.
 ///
 /// In any hour, an account can spend at most a bucket's burst plus its hourly rate.
 ///
 /// ```
-/// # use didbot_config::WritesSection;
+/// # use didbot_serve::write_meter::WritesSection;
 /// let writes = WritesSection { ops_per_hour: Some(7_200), ..Default::default() };
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use bytesize::MIB;
-use didbot_budget::internal::{DAY, Figures, Findings, HOUR, Limit, Micros, Rate, Rules};
+use didbot_budget::{DAY, Figures, Findings, HOUR, Limit, Micros, Rate, Rules};
 
-use crate::{sections::PlanSection, size::Size, spec, writes::WritesSection};
+use crate::write_meter::config::{sections::PlanSection, size::Size, spec, writes::WritesSection};
 
 /// All of an account's figures.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

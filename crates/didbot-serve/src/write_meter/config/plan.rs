@@ -1,9 +1,9 @@
 //! The capacity plan: what one account can do to the host's log under a budget.
 
-use didbot_budget::internal::{Figures, HOUR, Route, Unit};
+use didbot_budget::{Figures, HOUR, Route, Unit};
 use serde::Serialize;
 
-use crate::{
+use crate::write_meter::config::{
     allowance::Allowance,
     counter::Counter,
     settings::{Settings, largest_body},

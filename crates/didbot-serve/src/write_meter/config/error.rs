@@ -1,6 +1,6 @@
 use std::{io, path::PathBuf};
 
-use didbot_budget::internal::{Finding, Findings};
+use didbot_budget::{Finding, Findings};
 
 /// Why a config cannot be read, or why a meter will not start with it.
 ///

@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
 
-use didbot_budget::internal::Unit;
+use didbot_budget::Unit;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::{
+use crate::write_meter::config::{
     size::{self, Size},
     store::StoreSection,
     time::Time,
@@ -229,6 +229,9 @@ pub struct ProxySection {
     pub upstream: Option<String>,
     pub upstream_timeout: Option<Time>,
     pub admin_listen: Option<SocketAddr>,
+    #[serde(default)]
+    pub admin_hosts: Vec<String>,
+    pub relay_accounts: Option<u32>,
     pub jwt_secret_env: Option<String>,
     pub jwt_secret_file: Option<PathBuf>,
     pub bypass_key_env: Option<String>,

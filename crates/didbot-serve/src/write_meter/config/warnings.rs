@@ -1,8 +1,8 @@
 //! Settings that pass the startup checks, but may not be what was meant.
 
-use didbot_budget::internal::{Findings, Route, Rules};
+use didbot_budget::{Findings, Route, Rules};
 
-use crate::{sections::Sections, time::Time};
+use crate::write_meter::config::{sections::Sections, time::Time};
 
 pub(crate) fn warn(file: &Sections, rules: &Rules, warnings: &mut Findings) {
     idle_routes(rules, warnings);

@@ -2,9 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use didbot_budget::internal::{Figures, Limit, Route, Unit};
+use didbot_budget::{Figures, Limit, Route, Unit};
 
-use crate::{allowance::Allowance, settings::Settings};
+use crate::write_meter::config::{allowance::Allowance, settings::Settings};
 
 /// A bucket or a window that calls are counted in.
 #[derive(Clone, Debug)]

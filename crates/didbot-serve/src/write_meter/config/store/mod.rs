@@ -2,14 +2,14 @@
 
 mod url;
 
-use std::{env, time::Duration};
+use std::{env, path::PathBuf, time::Duration};
 
-use didbot_budget::internal::{Findings, HOUR, Rate};
+use didbot_budget::{Findings, HOUR, Rate};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::url::redact;
 pub use self::url::{StoreAddress, StoreUrl};
-use crate::{
+use crate::write_meter::config::{
     allowance::Allowance,
     maxima::{CENTURY, for_each_allowance},
     settings::Settings,
@@ -24,6 +24,8 @@ const MAX_PER_HOUR: u64 = 1 << 52;
 pub struct StoreSection {
     pub url: Option<StoreUrl>,
     pub url_env: Option<String>,
+    pub tls_cert_file: Option<PathBuf>,
+    pub tls_key_file: Option<PathBuf>,
     pub prefix: String,
     pub timeout: Time,
     pub on_failure: OnFailure,
@@ -34,6 +36,8 @@ impl Default for StoreSection {
         Self {
             url: None,
             url_env: None,
+            tls_cert_file: None,
+            tls_key_file: None,
             prefix: "didbot".into(),
             timeout: Time::new(Duration::from_millis(100)),
             on_failure: OnFailure::Local,

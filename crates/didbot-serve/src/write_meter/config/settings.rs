@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytesize::{GIB, KIB, MIB};
-use didbot_budget::internal::{Findings, Rules};
+use didbot_budget::{Findings, Rules};
 
-use crate::{
+use crate::write_meter::config::{
     allowance::{Allowance, Overrides},
-    config::Config,
     error::ConfigError,
+    file::Config,
     maxima,
     sections::{PlanSection, Sections},
     spec::spec,
