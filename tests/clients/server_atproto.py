@@ -28,7 +28,5 @@ def until_refused(client: Client, repo: str) -> dict[str, object]:
 
 if __name__ == "__main__":
     client = Client(os.environ["SERVER"])
-    client.request.add_additional_header(
-        "Authorization", f"Bearer {os.environ['TOKEN']}"
-    )
+    client.request.add_additional_header("Authorization", f"Bearer {os.environ['TOKEN']}")
     print(json.dumps(until_refused(client, os.environ["DID"])))

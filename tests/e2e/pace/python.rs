@@ -1,41 +1,56 @@
-//! The manual's recipe for PyPI's `atproto`.
+//! `clients/python` under PyPI's `atproto`, against the reference PDS.
 
 use std::{env, process::Command};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::harness::{
     pds::{Pds, json_printed_by},
-    program::stock_config,
+    program::{Program, SECRET},
 };
 
-#[test]
-fn the_manual_prints_the_recipe_that_is_tested() {
-    assert!(
-        include_str!("../../../docs/pacing.md").contains(include_str!("../../clients/paced.py"))
-    );
+/// Runs a scenario of `pds_paced.py` against the server at `url`.
+fn run(pds: &Pds, url: &str, scenario: &str) -> Value {
+    let python = env::var_os("DIDBOT_PYTHON").expect("DIDBOT_PYTHON names a python with atproto");
+    let mut command = Command::new(python);
+    command.args(["-B", "clients/pds_paced.py"]).args(scenario.split(' ')).envs([
+        ("PYTHONPATH", "../clients/python/src"),
+        ("SERVER", url),
+        ("PASSWORD", &pds.accounts[0].password),
+        ("PDS_JWT_SECRET", SECRET),
+    ]);
+    json_printed_by(&mut command)
+}
+
+fn behind_proxy(config: &str) -> (Pds, Program) {
+    Pds::behind_proxy(&format!("limits.max_batch_writes = 1\n{config}"), &[("ACCOUNTS", "1")])
 }
 
 #[test]
 #[ignore = "needs the reference PDS, and python with tests/clients/requirements.txt"]
-fn the_recipe_keeps_to_the_ops_bucket_and_waits_out_what_it_is_not_told() {
-    let config = "writes = { ops_per_hour = 10_800, ops_burst = 3 }\nlimits.max_batch_writes = 3";
-    let (pds, proxy) = Pds::behind_proxy(&stock_config(config), &[("ACCOUNTS", "1")]);
-    let post = |budget_from: &str, posts: &str| {
-        let python =
-            env::var_os("DIDBOT_PYTHON").expect("DIDBOT_PYTHON names a python with atproto");
-        json_printed_by(Command::new(python).args(["-B", "clients/pds_paced.py"]).envs([
-            ("SERVER", &*proxy.url),
-            ("BUDGET_FROM", budget_from),
-            ("DID", &pds.accounts[0].did),
-            ("PASSWORD", &pds.accounts[0].password),
-            ("POSTS", posts),
-        ]))
-    };
-    assert_eq!(post(&proxy.url, "12"), json!({"posts": 12, "refusals": 0}));
+fn threads_and_tasks_write_each_post_once_through_the_proxy() {
+    let (pds, proxy) = behind_proxy("writes = { ops_per_hour = 18_000, ops_burst = 4 }");
+    // Each of several first requests may be refused, since no answer has told the limit yet.
+    for (scenario, most_refusals) in [("threads 15 1", 0), ("tasks 15 4", 4), ("threads 15 4", 4)] {
+        let seen = run(&pds, &proxy.url, scenario);
+        assert_eq!(seen["posts"], 15, "{scenario}");
+        assert!(seen["refusals"].as_u64().unwrap() <= most_refusals, "{scenario}: {seen}");
+    }
+}
 
-    // The PDS itself tells no budget.
-    let seen = post(&pds.url, "12");
-    assert_eq!(seen["posts"], 12);
-    assert!((1..=9).contains(&seen["refusals"].as_u64().unwrap()), "{seen}");
+#[test]
+#[ignore = "needs the reference PDS, and python with tests/clients/requirements.txt"]
+fn a_write_lands_after_a_wait_that_outlives_its_token() {
+    let (pds, proxy) = behind_proxy("writes = { ops_per_hour = 600, ops_burst = 1 }");
+    let seen = run(&pds, &proxy.url, "expiring_token 3");
+    assert_eq!((&seen["posts"], &seen["events"]), (&json!(2), &json!(["refresh"])));
+}
+
+#[test]
+#[ignore = "needs the reference PDS, and python with tests/clients/requirements.txt"]
+fn it_spends_a_stock_pdss_whole_hour_and_then_says_that_it_waits() {
+    let pds = Pds::start(&[("PDS_RATE_LIMITS_ENABLED", "true"), ("ACCOUNTS", "1")]);
+    let seen = run(&pds, &pds.url, "until_a_long_wait");
+    assert_eq!((&seen["posts"], &seen["refusals"]), (&json!(66), &json!(0)));
+    assert!(seen["warning"].as_str().unwrap().contains("createRecord waits 3"), "{seen}");
 }
