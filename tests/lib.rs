@@ -1,4 +1,4 @@
-//! Compiles and runs the Rust snippets of the manual.
+//! Compiles and runs the Rust snippets of the manual, and those of the last release's.
 
 #![cfg(doctest)]
 
@@ -34,3 +34,6 @@ struct Store;
 
 #[doc = include_str!("../docs/testing.md")]
 struct Testing;
+
+#[doc = include_str!("fixtures/manual-0.1.1.md")]
+struct Released;

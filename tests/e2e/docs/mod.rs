@@ -2,6 +2,7 @@
 
 mod chat;
 mod manual;
+mod released;
 mod saas;
 mod server;
 mod simulate;
