@@ -17,12 +17,17 @@ use std::{net::SocketAddr, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 
-use crate::cli::{check, init, output::print, replay};
+use crate::cli::{account, check, init, output::print, replay, running};
 
 /// Bounds how fast each account writes to an AT Protocol PDS, in ops and in bytes.
 #[derive(Parser)]
 #[command(version)]
 enum Command {
+    /// Block one account, exempt it, or put it on a plan
+    ///
+    /// It replaces the account's section in the config, checks the file, and has the proxy reload.
+    /// Exits with 0 only if the change is in force.
+    Account(account::Args),
     /// Run the startup checks, and print the effective settings and the capacity plan
     ///
     /// Exits with 0 if a meter would start, and with 1 if not. Needs no secret.
@@ -37,6 +42,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print the running proxy's health, and exit with 0 only if it is ok
+    Health(running::ConfigFile),
     /// Print a commented config for a PDS
     Init {
         /// Fit the config to the PDS that has these settings, such as /pds/pds.env
@@ -46,6 +53,8 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         pds_env: Option<PathBuf>,
     },
+    /// Check the config, have the running proxy read it again, and say whether it did
+    Reload(running::ConfigFile),
     /// Say what a config would have done to the calls in the journal
     ///
     /// It only reads the journal, so it can run beside the proxy. It asks neither the PDS nor a store.
@@ -88,11 +97,14 @@ fn main() -> ExitCode {
 #[tokio::main(flavor = "current_thread")]
 async fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Account(args) => account::run(&args).await?,
         Command::Check { file, section, json } => {
             return check::run(file.as_deref(), section.as_deref(), json);
         }
+        Command::Health(file) => return running::run_health(&file).await,
         Command::Init { pds_env: None } => print(init::STOCK_PDS)?,
         Command::Init { pds_env: Some(file) } => print(&init::recommended(&file)?)?,
+        Command::Reload(file) => running::run_reload(&file).await?,
         Command::Replay { file, state_dir, json } => replay::run(&file, state_dir, json)?,
         Command::Serve { config, listen, upstream } => {
             return server::run(config, setup::Flags { listen, upstream }).await;

@@ -72,11 +72,16 @@ impl Program {
         self.url.rsplit(':').next().unwrap().parse().unwrap()
     }
 
+    /// The file that it runs on.
+    pub fn config_file(&self) -> PathBuf {
+        self.dir.path().join("didbot.toml")
+    }
+
     /// Saves `config` in place of its file, sends SIGHUP, and says whether it was reloaded.
     pub async fn reload(&self, config: &str) -> bool {
         let outcomes = || [": reloaded", "not reloaded"].map(|it| self.log().matches(it).count());
         let before = outcomes();
-        fs::write(self.dir.path().join("didbot.toml"), config).unwrap();
+        fs::write(self.config_file(), config).unwrap();
         self.process.hang_up();
         crate::proxy::until("the reload is logged", async || outcomes() != before).await;
         outcomes()[0] > before[0]

@@ -84,3 +84,21 @@ async fn a_browser_shows_the_page_empty_and_busy_light_and_dark_with_an_accounts
         "<code>did:x:&lt;/code&gt;&lt;img src=x onerror=alert(1)&gt;&amp;amp;</code></td><td>2<";
     assert!(busy.contains(row) && !busy.contains("<img"), "{busy}");
 }
+
+#[tokio::test]
+async fn pages_answer_only_to_known_names_and_monitors_to_any() {
+    let proxy = in_front_of(echo(), ADMIN).await;
+    let status = async |host: &str, path: &str| {
+        let request = client().get(format!("{}{path}", proxy.admin_url)).header("host", host);
+        request.send().await.unwrap().status()
+    };
+    for path in ["/", "/account?q=did:plc:alice", "/wrong"] {
+        assert_eq!(status("meter.test:3002", path).await, 403, "{path}");
+    }
+    for path in ["/health", "/health/strict", "/metrics"] {
+        assert_eq!(status("meter.test:3002", path).await, 200, "{path}");
+    }
+    assert_eq!(status("localhost:9000", "/").await, 200);
+    assert!(proxy.reload(&format!("{ADMIN}\nproxy.admin_hosts = ['meter.test']")).await);
+    assert_eq!(status("meter.test:3002", "/").await, 200);
+}

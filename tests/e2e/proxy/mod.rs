@@ -1,5 +1,6 @@
 //! `didbot-meter`, run as a program: in front of a stand-in, and in front of the real PDS.
 
+mod account;
 mod admin;
 mod alerts;
 mod browser;

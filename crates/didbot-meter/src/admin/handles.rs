@@ -1,12 +1,14 @@
 //! Accounts' handles. They are asked of the PDS, and never while a write waits.
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use didbot_budget::{HOUR, Micros, SECOND};
 use didbot_serve::write_meter::Account;
 use lru::LruCache;
 use parking_lot::Mutex;
+use tokio::time::sleep;
 
+use super::history::History;
 use crate::{
     journal::Journal,
     pds::{Client, Repo},
@@ -14,6 +16,8 @@ use crate::{
 
 const MAX_ACCOUNTS: NonZeroUsize = NonZeroUsize::new(100_000).expect("it is not 0");
 const MAX_HANDLE_BYTES: usize = 253;
+/// The PDS takes 10 requests a second from one address, and this leaves it half of them.
+const PER_SECOND: usize = 5;
 const MAX_AGE: Micros = 6 * HOUR;
 const RETRY_AFTER: Micros = 60 * SECOND;
 
@@ -36,6 +40,19 @@ impl Handles {
             known.put(account, Known { handle: Some(handle), ask_again_at: at + MAX_AGE });
         }
         Self { journal, known: known.into() }
+    }
+
+    /// Keeps learning the handles of the accounts that write.
+    pub(super) async fn collect(&self, history: &History, pds: impl Fn() -> Arc<Client>) {
+        loop {
+            sleep(Duration::from_secs(1)).await;
+            let ([_, day], now) = (history.periods(), self.journal.timeline.now());
+            let recent = day.slots(now).rev().take(2).flatten().flat_map(|slot| slot.accounts());
+            let due = Vec::from_iter(recent.filter(|account| self.claim(account)).take(PER_SECOND));
+            for account in due {
+                self.refresh(account, &pds()).await;
+            }
+        }
     }
 
     pub(crate) fn of(&self, account: &Account) -> Option<String> {

@@ -1,111 +1,174 @@
-//! Is it working? One answer, for `/health`, the gauges and the page.
+//! Is it working? One answer, for `/health`, the gauges and the pages.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::Current;
-use crate::{
-    journal::Journal,
-    pds::{Client, identity::Verdict},
-};
+use super::state::{Admin, Current};
+use crate::{figures::grouped, journal::Journal, pds::identity::Verdict};
 
-const PDS_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const PDS_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Health {
     pub(super) is_enforced: bool,
-    pub(super) is_stale: bool,
-    /// The store is among them only if there is one.
-    pub(super) checks: Vec<Check>,
+    pub(super) pds: Check,
+    pub(super) tokens: Check,
+    /// `None` if the budgets are kept in memory.
+    pub(super) store: Option<Check>,
+    pub(super) journal: Check,
+    pub(super) config: Check,
+    pub(super) accounts: Check,
+    /// `None` until the PDS has listed them.
+    pub(super) active_accounts: Option<u64>,
+    pub(super) relay_accounts: u64,
 }
 
+/// `/health` answers to any name, so no problem may name an account.
 pub(super) struct Check {
-    /// Its key in the JSON, and its label in the metrics.
-    pub(super) name: &'static str,
     pub(super) state: &'static str,
     pub(super) problems: Vec<String>,
 }
 
 impl Check {
-    fn good(name: &'static str, state: &'static str) -> Self {
-        Self { name, state, problems: Vec::new() }
+    fn good(state: &'static str) -> Self {
+        Self { state, problems: Vec::new() }
     }
 
-    fn bad(name: &'static str, state: &'static str, problem: impl Into<String>) -> Self {
-        Self { name, state, problems: vec![problem.into()] }
+    fn bad(state: &'static str, problem: impl Into<String>) -> Self {
+        Self { state, problems: vec![problem.into()] }
+    }
+
+    /// It is `ok` if there are no problems.
+    fn of(bad_state: &'static str, problems: Vec<String>) -> Self {
+        Self { state: if problems.is_empty() { "ok" } else { bad_state }, problems }
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        !self.problems.is_empty()
     }
 }
 
 impl Health {
-    pub(super) async fn check(current: &Current, journal: &Journal) -> Self {
-        let meter = &current.shared.meter;
-        let verdict = timeout(PDS_TIMEOUT, current.shared.secret_verdict(&current.upstream));
-        let (pds, verdict) = tokio::join!(ask_pds(&current.upstream), verdict);
-        let pds = match pds {
-            Ok(()) => Check::good("pds", "up"),
-            Err(problem) => Check::bad("pds", "down", problem),
-        };
-        // The verdict waits for the PDS only when the tokens say that the secret is wrong.
-        let tokens = match verdict.unwrap_or(Verdict::Wrong) {
-            Verdict::Untested => Check::good("tokens", "untested"),
-            Verdict::Right => Check::good("tokens", "ok"),
-            Verdict::Wrong => Check::bad(
-                "tokens",
-                "failing",
-                "no token's signature verifies; check that the proxy has the PDS's PDS_JWT_SECRET",
-            ),
-        };
-        let store = meter.is_store_up().map(|is_up| match is_up {
-            true => Check::good("store", "up"),
-            false => {
-                Check::bad("store", "down", "the store that keeps the budgets does not answer")
-            }
-        });
-        let journal = match journal.problems() {
-            _ if !journal.has_file() => Check::good("journal", "off"),
-            problems if problems.is_empty() => Check::good("journal", "ok"),
-            problems => Check { name: "journal", state: "degraded", problems },
-        };
-        let checks = [pds, tokens].into_iter().chain(store).chain([journal]).collect();
-        Self { is_enforced: meter.is_enforced(), is_stale: current.is_stale, checks }
+    pub(super) async fn check(admin: &Admin, current: &Current) -> Self {
+        let (pds, tokens) = tokio::join!(pds(current), tokens(current));
+        let active_accounts = admin.census.active_accounts();
+        let relay_accounts = current.config.sections().proxy.relay_accounts.unwrap_or(100).into();
+        Self {
+            is_enforced: current.shared.meter.is_enforced(),
+            pds,
+            tokens,
+            store: current.shared.meter.is_store_up().map(store),
+            journal: journal(&admin.journal),
+            config: config(current),
+            accounts: accounts(active_accounts, relay_accounts),
+            active_accounts,
+            relay_accounts,
+        }
     }
 
-    pub(super) fn problems(&self) -> Vec<&str> {
-        self.checks.iter().flat_map(|check| &check.problems).map(String::as_str).collect()
+    /// Each has its key in the JSON, which is also its label in the metrics.
+    pub(super) fn checks(&self) -> [(&'static str, Option<&Check>); 6] {
+        [
+            ("pds", Some(&self.pds)),
+            ("tokens", Some(&self.tokens)),
+            ("store", self.store.as_ref()),
+            ("journal", Some(&self.journal)),
+            ("config", Some(&self.config)),
+            ("accounts", Some(&self.accounts)),
+        ]
+    }
+
+    pub(super) fn problems(&self) -> Vec<&String> {
+        let checks = self.checks().into_iter().filter_map(|(_, check)| check);
+        checks.flat_map(|check| &check.problems).collect()
+    }
+
+    pub(super) fn is_ok(&self) -> bool {
+        self.problems().is_empty()
     }
 
     pub(super) fn to_json(&self) -> Value {
-        let problems = self.problems();
         let mut health = json!({
-            "status": if problems.is_empty() { "ok" } else { "degraded" },
+            "status": if self.is_ok() { "ok" } else { "degraded" },
             "mode": if self.is_enforced { "enforce" } else { "shadow" },
-            "config": if self.is_stale { "stale" } else { "ok" },
-            "problems": problems,
+            "problems": self.problems(),
         });
-        for check in &self.checks {
-            health[check.name] = check.state.into();
+        for (name, check) in self.checks() {
+            if let Some(check) = check {
+                health[name] = check.state.into();
+            }
         }
         health
     }
 
     pub(super) fn set_gauges(&self) {
-        for name in ["pds", "tokens", "store", "journal"] {
-            let has_failed =
-                self.checks.iter().any(|it| it.name == name && !it.problems.is_empty());
-            metrics::gauge!("didbot_proxy_healthy", "check" => name).set(u8::from(!has_failed));
+        for (name, check) in self.checks() {
+            let is_healthy = !check.is_some_and(Check::has_failed);
+            metrics::gauge!("didbot_proxy_healthy", "check" => name).set(u8::from(is_healthy));
         }
-        metrics::gauge!("didbot_proxy_healthy", "check" => "config").set(u8::from(!self.is_stale));
+        if let Some(accounts) = self.active_accounts {
+            metrics::gauge!("didbot_proxy_active_accounts").set(accounts as f64);
+        }
     }
 }
 
-async fn ask_pds(upstream: &Client) -> Result<(), String> {
-    match timeout(PDS_TIMEOUT, upstream.health()).await {
-        Ok(Ok(status)) if status.is_server_error() => {
-            Err(format!("the PDS answers its health check with {status}"))
+async fn pds(current: &Current) -> Check {
+    let problem = match timeout(PDS_TIMEOUT, current.upstream.health()).await {
+        Ok(Ok(status)) if !status.is_server_error() => return Check::good("up"),
+        Ok(Ok(status)) => format!("the PDS answers its health check with {status}"),
+        Ok(Err(failure)) => format!("{:#}", anyhow::Error::from(failure)),
+        Err(_) => format!("the PDS did not answer its health check within {PDS_TIMEOUT:?}"),
+    };
+    Check::bad("down", problem)
+}
+
+async fn tokens(current: &Current) -> Check {
+    // The verdict waits for the PDS only when the tokens say that the secret is wrong.
+    match timeout(PDS_TIMEOUT, current.shared.secret_verdict(&current.upstream)).await {
+        Ok(Verdict::Untested) => Check::good("untested"),
+        Ok(Verdict::Right) => Check::good("ok"),
+        Ok(Verdict::Wrong) | Err(_) => Check::bad(
+            "failing",
+            "no token's signature verifies; check that the proxy has the PDS's PDS_JWT_SECRET",
+        ),
+    }
+}
+
+fn store(is_up: bool) -> Check {
+    if is_up {
+        Check::good("up")
+    } else {
+        Check::bad("down", "the store that keeps the budgets does not answer")
+    }
+}
+
+fn journal(journal: &Journal) -> Check {
+    if journal.has_file() { Check::of("degraded", journal.problems()) } else { Check::good("off") }
+}
+
+/// The reason is left out, because it can name an account.
+fn config(current: &Current) -> Check {
+    match current.reload_error {
+        Some(_) => {
+            Check::bad("stale", "the last reload failed, so the earlier config still applies")
         }
-        Ok(Ok(_)) => Ok(()),
-        Ok(Err(failure)) => Err(format!("{:#}", anyhow::Error::from(failure))),
-        Err(_) => Err(format!("the PDS did not answer its health check within {PDS_TIMEOUT:?}")),
+        None => Check::good("ok"),
+    }
+}
+
+fn accounts(active: Option<u64>, limit: u64) -> Check {
+    match active {
+        None => Check::good("unknown"),
+        Some(active) if active <= limit => Check::good("ok"),
+        Some(active) => Check::bad(
+            "over",
+            format!(
+                "the PDS has {} active accounts, and a relay drops the posts of those past {}; \
+                 once the relay's operator has raised that limit, set proxy.relay_accounts",
+                grouped(active),
+                grouped(limit)
+            ),
+        ),
     }
 }

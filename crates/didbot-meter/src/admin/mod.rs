@@ -1,51 +1,32 @@
-//! The admin listener: `/health`, `/metrics` and the status page.
+//! The admin listener: the status page, `/health`, `/metrics` and `/reload`.
 
+mod access;
+mod census;
 pub(crate) mod handles;
 mod health;
 pub(crate) mod history;
 mod page;
+mod reload;
+mod state;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use axum_core::body::Body;
-use didbot_serve::write_meter::config::Settings;
-use http::{
-    HeaderValue, Method, Request, Response, StatusCode,
-    header::{ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY},
+use axum::{
+    Extension, Router,
+    extract::{RawQuery, State},
+    middleware::{from_fn_with_state, map_response},
+    response::{Html, IntoResponse},
+    routing::{get, post},
 };
-use hyper::body::Incoming;
+use http::{StatusCode, header::CONTENT_TYPE};
 use metrics_exporter_prometheus::PrometheusHandle;
-use percent_encoding::percent_decode_str;
-use tokio::{runtime::RuntimeMetrics, sync::watch, time::sleep};
+use tokio::runtime::RuntimeMetrics;
 
 use self::health::Health;
-use crate::{
-    admin::{handles::Handles, history::History},
-    answer,
-    journal::Journal,
-    pds::Client,
-    proxy::Shared,
+pub(crate) use self::{
+    reload::entity_tag,
+    state::{Admin, Current, ReloadRequest},
 };
-
-/// The PDS takes 10 requests a second from one address, and this leaves it half of them.
-const HANDLES_PER_SECOND: usize = 5;
-
-/// What the proxy runs on now. A reload replaces it.
-#[derive(Clone)]
-pub(crate) struct Current {
-    pub(crate) shared: Arc<Shared>,
-    pub(crate) settings: Arc<Settings>,
-    pub(crate) upstream: Arc<Client>,
-    /// Whether the last reload failed, so that the file is not what the proxy runs on.
-    pub(crate) is_stale: bool,
-}
-
-pub(crate) struct Admin {
-    pub(crate) current: watch::Receiver<Current>,
-    pub(crate) journal: Arc<Journal>,
-    pub(crate) history: Arc<History>,
-    pub(crate) handles: Handles,
-}
 
 /// What `/metrics` is made from.
 pub(crate) struct Metrics {
@@ -53,71 +34,57 @@ pub(crate) struct Metrics {
     pub(crate) workers: Vec<RuntimeMetrics>,
 }
 
-impl Admin {
-    pub(crate) async fn handle(
-        self: &Arc<Self>,
-        request: Request<Incoming>,
-        metrics: &Metrics,
-    ) -> Response<Body> {
-        const HTML: &str = "text/html; charset=utf-8";
-        let current = self.current.borrow().clone();
-        let health = Health::check(&current, &self.journal);
-        let ok = |content_type, text| answer::with_type(StatusCode::OK, content_type, text);
-
-        let mut response = match request.uri().path() {
-            _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
-                let mut response =
-                    answer::error(StatusCode::METHOD_NOT_ALLOWED, "InvalidRequest", "Use GET");
-                response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
-                response
-            }
-            "/" => ok(HTML, page::overview(self, &current, &health.await).await),
-            "/account" => {
-                let name = searched_name(request.uri().query().unwrap_or_default());
-                ok(HTML, page::account(self, &current, &name).await)
-            }
-            // It is 200 even when degraded. A replica that took over would have the same PDS and
-            // the same store, and a restart would only add an outage.
-            "/health" => ok("application/json", health.await.to_json().to_string()),
-            "/metrics" => {
-                health.await.set_gauges();
-                let tasks: usize =
-                    metrics.workers.iter().map(RuntimeMetrics::num_alive_tasks).sum();
-                metrics::gauge!("didbot_proxy_tasks").set(tasks as f64);
-                ok("text/plain; version=0.0.4; charset=utf-8", metrics.exporter.render())
-            }
-            _ => answer::error(StatusCode::NOT_FOUND, "NotFound", "Try /, /health or /metrics"),
-        };
-        let headers = response.headers_mut();
-        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-        headers.insert(
-            CONTENT_SECURITY_POLICY,
-            HeaderValue::from_static(
-                "default-src 'none'; style-src 'unsafe-inline'; img-src data:",
-            ),
-        );
-        response
-    }
-
-    /// Keeps learning the handles of the accounts that write, so that the journal has them.
-    pub(crate) async fn collect_handles(self: Arc<Self>) {
-        loop {
-            sleep(Duration::from_secs(1)).await;
-            let ([_, day], now) = (self.history.periods(), self.journal.timeline.now());
-            let recent = day.slots(now).rev().take(2).flatten().flat_map(|slot| slot.accounts());
-            let due =
-                Vec::from_iter(recent.filter(|it| self.handles.claim(it)).take(HANDLES_PER_SECOND));
-            let upstream = Arc::clone(&self.current.borrow().upstream);
-            for account in due {
-                self.handles.refresh(account, &upstream).await;
-            }
-        }
-    }
+/// The listener's routes. This also starts to count the PDS's accounts, which they report.
+pub(crate) fn router(admin: Arc<Admin>, sources: Metrics) -> Router {
+    tokio::spawn(Arc::clone(&admin).count_accounts());
+    Router::new()
+        .route("/", get(overview))
+        .route("/account", get(account))
+        .route("/reload", post(reload::reload))
+        .fallback(not_found)
+        .layer(from_fn_with_state(Arc::clone(&admin), access::require_known_host))
+        // These name no account, so a monitor may ask for them by any name.
+        .route("/health", get(health))
+        .route("/health/strict", get(strict_health))
+        .route("/metrics", get(metrics).layer(Extension(Arc::new(sources))))
+        .layer(map_response(access::add_headers))
+        .with_state(admin)
 }
 
-/// The field `q` of a form, without the `@` that people write before a handle.
-fn searched_name(query: &str) -> String {
-    let field = query.split('&').find_map(|field| field.strip_prefix("q=")).unwrap_or_default();
-    let field = field.replace('+', " ");
-    percent_decode_str(&field).decode_utf8_lossy().trim().trim_start_matches('@').into()
+async fn overview(State(admin): State<Arc<Admin>>) -> Html<String> {
+    let current = admin.current();
+    Html(page::overview(&admin, &current, &Health::check(&admin, &current).await).await)
+}
+
+async fn account(State(admin): State<Arc<Admin>>, RawQuery(query): RawQuery) -> Html<String> {
+    let mut fields = form_urlencoded::parse(query.as_deref().unwrap_or_default().as_bytes());
+    let pasted = fields.find(|(name, _)| name == "q").unwrap_or_default().1;
+    let name = crate::pds::Name::from_pasted(&pasted);
+    Html(page::account(&admin, &admin.current(), name.as_str()).await)
+}
+
+async fn not_found() -> impl IntoResponse {
+    (StatusCode::NOT_FOUND, "Try /, /health or /metrics\n")
+}
+
+/// It is 200 even when degraded. A replica that took over would have the same PDS and the same
+/// store, and a restart would only add an outage.
+async fn health(state: State<Arc<Admin>>) -> impl IntoResponse {
+    (StatusCode::OK, strict_health(state).await)
+}
+
+async fn strict_health(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
+    let health = Health::check(&admin, &admin.current()).await;
+    let status = if health.is_ok() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    (status, [(CONTENT_TYPE, "application/json")], health.to_json().to_string())
+}
+
+async fn metrics(
+    State(admin): State<Arc<Admin>>,
+    Extension(sources): Extension<Arc<Metrics>>,
+) -> impl IntoResponse {
+    Health::check(&admin, &admin.current()).await.set_gauges();
+    let tasks: usize = sources.workers.iter().map(RuntimeMetrics::num_alive_tasks).sum();
+    metrics::gauge!("didbot_proxy_tasks").set(tasks as f64);
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], sources.exporter.render())
 }

@@ -1,7 +1,9 @@
-//! The commands that print something and exit.
+//! The commands that do one thing and exit.
 
+pub(crate) mod account;
 pub(crate) mod check;
 pub(crate) mod init;
 pub(crate) mod output;
 pub(crate) mod pds_warnings;
 pub(crate) mod replay;
+pub(crate) mod running;

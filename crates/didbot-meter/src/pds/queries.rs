@@ -18,6 +18,7 @@ use super::{
 
 /// The most that `listRepos` gives at once.
 const REPOS_PER_PAGE: usize = 1_000;
+const UNRESOLVED: &str = "Could not resolve DID";
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -83,10 +84,21 @@ impl Client {
         if !matches!(answer.status, StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND) {
             return answer.parse("describeRepo").map(Repo::Active);
         }
-        Ok(match answer.error().as_deref() {
-            Some("RepoDeactivated" | "RepoTakendown") => Repo::Inactive,
-            _ => Repo::NotFound,
-        })
+        match answer.field("error").as_deref() {
+            Some("RepoDeactivated" | "RepoTakendown") => Ok(Repo::Inactive),
+            // The PDS has the account, but the directory of DIDs did not answer it.
+            _ if answer.field("message").is_some_and(|text| text.starts_with(UNRESOLVED)) => {
+                Err(Failure::broken("it could not resolve the account's DID"))
+            }
+            _ => Ok(Repo::NotFound),
+        }
+    }
+
+    /// The handle's DID, wherever its account is hosted.
+    pub(super) async fn resolve_handle(&self, handle: &str) -> Result<Option<String>, Failure> {
+        let handle = utf8_percent_encode(handle, NON_ALPHANUMERIC);
+        let target = format!("/xrpc/com.atproto.identity.resolveHandle?handle={handle}");
+        Ok(self.ask(Request::get(target)).await?.field("did"))
     }
 
     pub(crate) async fn describe_server(&self) -> Result<Server, Failure> {
@@ -110,7 +122,7 @@ impl Client {
     /// The name of the error that the PDS has for an access token.
     pub(super) async fn token_error(&self, token: &str) -> Result<Option<String>, Failure> {
         let request = Request::get("/xrpc/com.atproto.server.getSession");
-        Ok(self.ask(request.header(AUTHORIZATION, format!("Bearer {token}"))).await?.error())
+        Ok(self.ask(request.header(AUTHORIZATION, format!("Bearer {token}"))).await?.field("error"))
     }
 
     async fn ask(&self, request: Builder) -> Result<Answer, Failure> {
@@ -137,7 +149,7 @@ impl Answer {
         serde_json::from_slice(&self.body).map_err(Failure::broken)
     }
 
-    fn error(&self) -> Option<String> {
-        Some(serde_json::from_slice::<Value>(&self.body).ok()?["error"].as_str()?.to_owned())
+    fn field(&self, name: &str) -> Option<String> {
+        Some(serde_json::from_slice::<Value>(&self.body).ok()?[name].as_str()?.to_owned())
     }
 }

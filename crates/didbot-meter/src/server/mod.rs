@@ -7,13 +7,16 @@ mod worker;
 
 use std::{num::NonZeroUsize, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
+use axum::Router;
+use futures_util::FutureExt;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::{
     net::TcpListener,
     signal::unix::{Signal, SignalKind, signal},
-    sync::watch,
+    sync::{mpsc, watch},
     time::{sleep, timeout},
 };
+use tower::ServiceExt;
 
 use self::{
     log::Log,
@@ -21,7 +24,7 @@ use self::{
     worker::Worker,
 };
 use crate::{
-    admin::{Admin, Metrics, handles::Handles, history::History},
+    admin::{self, Admin, Metrics, history::History},
     cli::output::print,
     counters,
     journal::{Journal, recorder::Recorder},
@@ -62,9 +65,15 @@ async fn serve(source: Source, log: &Log) -> anyhow::Result<()> {
     let history = (exporter.is_some() || journal.has_file()).then(|| Arc::new(History::new()));
     let recorder = Recorder::new(Arc::clone(&journal), history.clone());
     let current = watch::Sender::new(assemble(&setup, recorder.start(&setup.config)?)?);
+    let (reloads, reload_requests) = mpsc::channel(1);
     let admin = history.map(|history| {
-        let (journal, handles) = (Arc::clone(&journal), Handles::new(Arc::clone(&journal)));
-        Arc::new(Admin { current: current.subscribe(), journal, history, handles })
+        Admin::new(
+            current.subscribe(),
+            source.file.as_ref(),
+            reloads,
+            Arc::clone(&journal),
+            history,
+        )
     });
     journal.start_writing()?;
 
@@ -78,7 +87,7 @@ async fn serve(source: Source, log: &Log) -> anyhow::Result<()> {
     if let Some(((listener, exporter), admin)) = admin_listener.zip(exporter).zip(admin.clone()) {
         ready += &format!("admin on http://{}\n", listener.local_addr()?);
         let metrics = Metrics { exporter, workers: workers.iter().map(Worker::metrics).collect() };
-        tokio::spawn(serve_admin(listener, admin, Arc::new(metrics)));
+        tokio::spawn(serve_admin(listener, admin::router(admin, metrics)));
     }
     if let Some(admin) = admin.filter(|_| journal.has_file()) {
         tokio::spawn(admin.collect_handles());
@@ -96,7 +105,7 @@ async fn serve(source: Source, log: &Log) -> anyhow::Result<()> {
         workers: Arc::clone(&workers),
         current,
     };
-    tokio::spawn(Arc::new(reloader).run(hangup));
+    tokio::spawn(Arc::new(reloader).run(hangup, reload_requests));
 
     let longest_write = setup.settings.body_timeout.saturating_add(setup.upstream_timeout);
     let result = accept_until_stopped(listener, &workers, signals, longest_write).await;
@@ -133,13 +142,13 @@ async fn accept_until_stopped(
 }
 
 /// Answers until the process ends, so that the last requests can still be watched.
-async fn serve_admin(listener: TcpListener, admin: Arc<Admin>, metrics: Arc<Metrics>) {
+async fn serve_admin(listener: TcpListener, router: Router) {
     let never = watch::Sender::new(());
     loop {
         let (stream, _) = connection::accept(&listener).await;
-        let (admin, metrics, never) = (Arc::clone(&admin), Arc::clone(&metrics), never.subscribe());
+        let (router, never) = (router.clone(), never.subscribe());
         tokio::spawn(async move {
-            let handle = |request| admin.handle(request, &metrics);
+            let handle = |request| router.clone().oneshot(request).map(|Ok(response)| response);
             connection::serve(stream, handle, || false, never).await;
         });
     }

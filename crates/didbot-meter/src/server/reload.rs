@@ -4,11 +4,15 @@ use std::{path::PathBuf, sync::Arc};
 
 use didbot_serve::write_meter::config::ProxySection;
 use didbot_serve::write_meter::{Config, ConfigError};
-use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking};
+use tokio::{
+    signal::unix::Signal,
+    sync::{mpsc, watch},
+    task::spawn_blocking,
+};
 
 use super::worker::Worker;
 use crate::{
-    admin::Current,
+    admin::{Current, ReloadRequest},
     cli::{init::STOCK_PDS, pds_warnings},
     journal::recorder::{RecordedMeter, Recorder},
     proxy::Shared,
@@ -37,7 +41,13 @@ impl Source {
 pub(super) fn assemble(setup: &Setup, meter: RecordedMeter) -> anyhow::Result<Current> {
     let shared = Arc::new(Shared::new(setup, meter)?);
     let (settings, upstream) = (Arc::new(setup.settings.clone()), Arc::new(shared.connect()));
-    Ok(Current { shared, settings, upstream, is_stale: false })
+    Ok(Current {
+        shared,
+        config: Arc::new(setup.config.clone()),
+        settings,
+        upstream,
+        reload_error: None,
+    })
 }
 
 pub(super) struct Reloader {
@@ -51,13 +61,27 @@ pub(super) struct Reloader {
 
 impl Reloader {
     /// One reload runs at a time. Signals that come during it cause one more.
-    pub(super) async fn run(self: Arc<Self>, mut hangup: Signal) {
-        while hangup.recv().await.is_some() {
+    pub(super) async fn run(
+        self: Arc<Self>,
+        mut hangup: Signal,
+        mut requests: mpsc::Receiver<ReloadRequest>,
+    ) {
+        loop {
+            let request = tokio::select! {
+                Some(()) = hangup.recv() => None,
+                Some(request) = requests.recv() => Some(request),
+                else => return,
+            };
             let reloader = Arc::clone(&self);
             let reloaded = spawn_blocking(move || reloader.reload()).await;
-            if let Err(error) = reloaded.unwrap_or_else(|panic| Err(panic.into())) {
-                self.current.send_modify(|current| current.is_stale = true);
-                tracing::error!("the config was not reloaded, and nothing has changed: {error:#}");
+            let outcome = reloaded.unwrap_or_else(|panic| Err(panic.into()));
+            let outcome = outcome.map_err(|error| format!("{error:#}"));
+            if let Err(reason) = &outcome {
+                self.current.send_modify(|current| current.reload_error = Some(reason.clone()));
+                tracing::error!("the config was not reloaded, and nothing has changed: {reason}");
+            }
+            if let Some(request) = request {
+                request.send(outcome).ok();
             }
         }
     }

@@ -102,19 +102,15 @@ fn status(health: &Health) -> Markup {
                 }
             }
             ul.checks {
-                @for check in &health.checks {
-                    li id=(check.name) .bad[!check.problems.is_empty()] .idle[matches!(check.state, "off" | "untested")] {
-                        @if check.name == "pds" { "PDS" } @else { (check.name) } " " strong { (check.state) }
+                @for (name, check) in health.checks() {
+                    @let state = check.map_or("in memory", |check| check.state);
+                    li id={ "check-" (name) } .bad[check.is_some_and(|check| check.has_failed())] {
+                        @if name == "pds" { "PDS" } @else { (name) } " " strong { (state) }
                     }
                 }
-                @if health.checks.iter().all(|check| check.name != "store") {
-                    li #store .idle { "store " strong { "in memory" } }
-                }
             }
+            p { "A relay takes " (health.relay_accounts) " accounts." }
             @for problem in problems { p.problem { (problem) } }
-            @if health.is_stale {
-                p.problem { "the last reload failed, so the earlier config still applies; the log says why" }
-            }
         }
     }
 }
