@@ -193,3 +193,25 @@ async def test_idle_routes_are_forgotten_and_spent_ones_are_not() -> None:
     assert len(client._transport._schedule._lanes) < 110  # type: ignore[attr-defined]
     await client.post("/notes")
     assert server.refusals == 0
+
+
+async def test_small_writes_do_not_overtake_a_batch_that_waits_for_the_same_bucket() -> None:
+    bucket = Bucket(10, 1)
+    server = Server(lambda request: bucket.charge(10 if "apply" in request.url.path else 1))
+    client = server.client()
+    methods = ["applyWrites", "createRecord"] * 2 + ["createRecord"] * 20
+    bodies: dict[str, object] = {"applyWrites": {"writes": [{}] * 10}, "createRecord": {}}
+    for method in methods[:2]:
+        await client.post(REPO + method, json=bodies[method])
+    await asyncio.gather(*(client.post(REPO + name, json=bodies[name]) for name in methods[2:]))
+    assert [request.url.path for request in server.landed] == [REPO + name for name in methods]
+
+
+async def test_full_batches_on_the_default_budget_are_never_refused() -> None:
+    bucket = Bucket(1_000, 1)
+    server = Server(lambda _: bucket.charge(200))
+    client = server.client()
+    for _ in range(15):
+        await client.post(REPO + "applyWrites", json={"writes": [{}] * 200})
+    assert server.refusals == 0
+    assert now() < 1.01 * 2_000

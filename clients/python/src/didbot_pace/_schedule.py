@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import httpx
 
@@ -23,8 +23,10 @@ _LONG_WAIT = 30
 _MAX_RESENDS = 8
 # An unanswered request takes up room for this long at most.
 _IN_FLIGHT = 30
-# A meter's operator can lift a limit at any time, and its refusals cost nothing. So try this often.
+# A meter's operator can lift a limit at any time, and its refusals cost nothing. So a request is
+# tried this often, for as long as its wait has more than _RECHECK_WAITS_OVER to go.
 _RECHECK = 60
+_RECHECK_WAITS_OVER = 300
 # A DPoP proof expires after about three minutes.
 _MAX_PROOF_WAIT = 60
 
@@ -40,6 +42,7 @@ class _Lane:
     """One account's requests to one route, and the limit that they were last told of."""
 
     limit: _Limit | None = None
+    waiting: list["Call"] = field(default_factory=list)  # in the order of their numbers
 
 
 @dataclass(eq=False)
@@ -60,7 +63,7 @@ class Schedule:
         self._max_wait = max_wait
         self._lock = threading.Lock()
         self._numbers = itertools.count()
-        self._waiting: list[Call] = []  # in the order of their numbers
+        self._queued: set[_Lane] = set()
         self._sent: set[Call] = set()
         self._lanes: dict[Hashable, _Lane] = {}
         self._sweep_at = 0
@@ -76,7 +79,7 @@ class Schedule:
             self._sweep(now)
             lane = self._lanes.setdefault((traits.account, traits.route), _Lane())
             call = Call(next(self._numbers), title, traits, lane, now + max_wait)
-            self._waiting.append(call)
+            self._enqueue(call)
         try:
             yield call
         finally:
@@ -84,7 +87,7 @@ class Schedule:
                 if call in self._sent:
                     self._sent.remove(call)
                 else:
-                    self._waiting.remove(call)
+                    self._dequeue(call)
                 self._wake_first()
 
     def poll(self, call: Call, now: float, wake: Callable[[], None]) -> float:
@@ -94,7 +97,7 @@ class Schedule:
             limit = call.lane.limit
             poll_at, room_at = self._turn(call, limit, now) if limit else (now, now)
             if poll_at <= now:
-                self._waiting.remove(call)
+                self._dequeue(call)
                 self._sent.add(call)
                 call.sent_at = now
                 if limit:
@@ -105,7 +108,7 @@ class Schedule:
             call.is_logged = True
             name = f"the limit {limit.quota.name!r}" if limit.quota.name else "a rate limit"
             _log.warning("%s waits %.0f s for %s", call.title, room_at - now, name)
-        return min(poll_at - now, _RECHECK)
+        return min(poll_at - now, threading.TIMEOUT_MAX)
 
     def must_resend(self, call: Call, response: httpx.Response, now: float) -> bool:
         """Learns from the answer. If that is a refusal to wait out, the call is queued again."""
@@ -129,13 +132,13 @@ class Schedule:
             if not (call.request.can_resend and has_tries and now + wait <= call.deadline):
                 return False
             self._sent.remove(call)
-            bisect.insort(self._waiting, call, key=lambda other: other.number)
+            self._enqueue(call)
             self._wake_first()
             return True
 
     def _turn(self, call: Call, limit: _Limit, now: float) -> tuple[float, float]:
         """When to look at the call again, and when the limit has room for it if it is next."""
-        if next(other for other in self._waiting if other.lane.limit is limit) is not call:
+        if self._first_calls()[limit] is not call:
             return call.deadline, now
         quota = limit.quota
         cost = quota.cost(call.request)
@@ -150,7 +153,7 @@ class Schedule:
                 cost += quota.cost(other.request)
                 times.append(counts_until)
         times.append(quota.room_at(cost))
-        if quota.name and call.request.can_resend:
+        if quota.name and call.request.can_resend and room_at - now > _RECHECK_WAITS_OVER:
             megabytes = call.request.size // 1_000_000 if call.refusals else 0
             times.append(max(quota.told_at, limit.sent_at) + _RECHECK * (1 + megabytes))
         return min(times), room_at
@@ -184,17 +187,29 @@ class Schedule:
             limit.quota = quota
         call.lane.limit = limit
 
+    def _enqueue(self, call: Call) -> None:
+        bisect.insort(call.lane.waiting, call, key=lambda other: other.number)
+        self._queued.add(call.lane)
+
+    def _dequeue(self, call: Call) -> None:
+        call.lane.waiting.remove(call)
+        if not call.lane.waiting:
+            self._queued.remove(call.lane)
+
+    def _first_calls(self) -> dict[_Limit | None, Call]:
+        """The earliest call that waits for each limit."""
+        latest_first = sorted(self._queued, key=lambda lane: -lane.waiting[0].number)
+        return {lane.limit: lane.waiting[0] for lane in latest_first}
+
     def _wake_first(self) -> None:
-        """Wakes the first call that waits for each limit."""
-        first = {call.lane.limit: call for call in reversed(self._waiting)}
-        for call in first.values():
+        for call in self._first_calls().values():
             call.wake()
 
     def _sweep(self, now: float) -> None:
         """Forgets the idle lanes whose limit is full again, each time that their number doubles."""
         if len(self._lanes) < self._sweep_at:
             return
-        busy = {call.lane for call in (*self._waiting, *self._sent)}
+        busy = self._queued | {call.lane for call in self._sent}
         self._lanes = {
             key: lane
             for key, lane in self._lanes.items()
