@@ -6,7 +6,8 @@ use metrics::{Counter, counter};
 /// first event.
 pub(crate) fn start_at_zero() {
     let failures = ["UpstreamFailure", "UpstreamTimeout"].map(upstream_failures);
-    for counter in [unidentified_writes(), dropped_log_lines()].into_iter().chain(failures) {
+    let closed = ["silent", "full"].map(closed_connections);
+    for counter in [[unidentified_writes(), dropped_log_lines()], failures, closed].concat() {
         counter.increment(0);
     }
 }
@@ -17,6 +18,10 @@ pub(crate) fn unidentified_writes() -> Counter {
 
 pub(crate) fn upstream_failures(error: &'static str) -> Counter {
     counter!("didbot_proxy_upstream_failures_total", "error" => error)
+}
+
+pub(crate) fn closed_connections(reason: &'static str) -> Counter {
+    counter!("didbot_proxy_closed_connections_total", "reason" => reason)
 }
 
 pub(crate) fn dropped_log_lines() -> Counter {

@@ -19,6 +19,10 @@ use clap::Parser;
 
 use crate::cli::{account, check, init, output::print, replay, running};
 
+/// glibc's allocator keeps what each thread once took, so the proxy's memory would have no total.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Bounds how fast each account writes to an AT Protocol PDS, in ops and in bytes.
 #[derive(Parser)]
 #[command(version)]

@@ -15,6 +15,7 @@ use didbot_serve::write_meter::config::{
 use crate::{figures::duration, pds::Address};
 
 const LISTEN: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 3001);
+const MAX_CONNECTIONS: usize = 1_024;
 const KEEP: Micros = 14 * DAY;
 const UPSTREAM: &str = "http://127.0.0.1:3000";
 const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(60);
@@ -31,6 +32,7 @@ pub(crate) struct Setup {
     pub(crate) settings: Settings,
     pub(crate) listen: SocketAddr,
     pub(crate) admin_listen: Option<SocketAddr>,
+    pub(crate) max_connections: usize,
     pub(crate) upstream: Address,
     pub(crate) upstream_timeout: Duration,
     pub(crate) secret: SecretSource,
@@ -59,9 +61,13 @@ impl Setup {
             findings
                 .add("proxy.upstream", format_args!("{listen} is the proxy itself, not the PDS"));
         }
-        let upstream_timeout = proxy.upstream_timeout.map_or(UPSTREAM_TIMEOUT, |it| it.0);
+        let upstream_timeout = proxy.upstream_timeout.map_or(UPSTREAM_TIMEOUT, |time| time.0);
         if upstream_timeout.is_zero() {
             findings.add("proxy.upstream_timeout", "no answer comes in 0s; give it at least 1ms");
+        }
+        let max_connections = proxy.max_connections.map_or(MAX_CONNECTIONS, |max| max as usize);
+        if max_connections == 0 {
+            findings.add("proxy.max_connections", "0 would let nobody in; give at least 1");
         }
         let secret = secret_source(proxy, &mut findings);
         let bypass_key_env = proxy.bypass_key_env.clone();
@@ -77,6 +83,7 @@ impl Setup {
             settings,
             listen,
             admin_listen,
+            max_connections,
             upstream,
             upstream_timeout,
             secret,
@@ -92,7 +99,7 @@ impl Setup {
     /// How long the journal keeps a call.
     pub(crate) fn keep(&self) -> Micros {
         let keep = self.config.sections().proxy.keep;
-        keep.map_or(KEEP, |it| it.0.as_micros().try_into().unwrap_or(Micros::MAX))
+        keep.map_or(KEEP, |time| time.0.as_micros().try_into().unwrap_or(Micros::MAX))
     }
 
     /// A restart restores only what the journal still has.

@@ -65,7 +65,16 @@ impl Program {
         let has_admin =
             config.lines().any(|line| !line.starts_with('#') && line.contains("admin_listen"));
         let admin_url = if has_admin { url_after("admin on ") } else { String::new() };
-        Self { url, admin_url, process, dir }
+        let program = Self { url, admin_url, process, dir };
+        // A thread of its own writes the log, so the start's warnings may not be there yet.
+        let logs_start = command.get_envs().all(|(name, _)| name != "RUST_LOG");
+        #[expect(clippy::disallowed_methods, reason = "it waits for another process")]
+        let has_started = |_| {
+            std::thread::sleep(std::time::Duration::from_millis(2));
+            program.log().contains(": metering")
+        };
+        assert!(!logs_start || (0..15_000).any(has_started), "{}", program.log());
+        program
     }
 
     pub fn port(&self) -> u16 {

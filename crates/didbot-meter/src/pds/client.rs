@@ -25,12 +25,13 @@ use tokio::time::{Instant, timeout_at};
 use super::{address::Address, failure::Failure};
 
 pub(crate) const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-/// The most that a connection buffers each way, and so the longest head. Node takes 16 KiB.
-pub(crate) const MAX_BUFFER_BYTES: usize = 64 * 1024;
+/// The most that a connection buffers each way, and so the longest head. Node takes no longer one.
+pub(crate) const MAX_BUFFER_BYTES: usize = 16 * 1024;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// We must be the one to close an idle connection: a write that crossed the PDS's close could not
 /// be sent again. The reference PDS keeps one for 90 seconds, and a default Node server for 5.
 const MAX_IDLE: Duration = Duration::from_secs(4);
+const MAX_IDLE_CONNECTIONS: usize = 64;
 
 /// A pool of connections to the PDS. Each worker thread has its own, so a request never waits on
 /// another thread.
@@ -48,6 +49,7 @@ impl Client {
         connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
         let pool = legacy::Client::builder(TokioExecutor::new())
             .pool_idle_timeout(MAX_IDLE)
+            .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
             .pool_timer(TokioTimer::new())
             .http1_max_buf_size(MAX_BUFFER_BYTES)
             .set_host(false)

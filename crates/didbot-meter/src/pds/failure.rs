@@ -22,6 +22,9 @@ pub(crate) enum Failure {
     BrokenBody,
     #[error("The request's body did not arrive in time")]
     SlowBody,
+    /// Nothing was sent.
+    #[error("The caller hung up before its request was forwarded")]
+    HungUp,
 }
 
 impl Failure {
@@ -35,7 +38,7 @@ impl Failure {
         let (status, error) = match self {
             Self::Unreachable(_) | Self::Broken(_) => (StatusCode::BAD_GATEWAY, "UpstreamFailure"),
             Self::Silent => (StatusCode::GATEWAY_TIMEOUT, "UpstreamTimeout"),
-            Self::BrokenBody => (StatusCode::BAD_REQUEST, "InvalidRequest"),
+            Self::BrokenBody | Self::HungUp => (StatusCode::BAD_REQUEST, "InvalidRequest"),
             Self::SlowBody => (StatusCode::REQUEST_TIMEOUT, "RequestTimeout"),
         };
         let response = answer::error(status, error, &self.to_string());

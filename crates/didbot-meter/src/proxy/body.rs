@@ -5,9 +5,10 @@
 //! itself that has its rest discarded when it is dropped.
 
 use std::{
+    mem,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use axum_core::body::Body;
@@ -17,6 +18,7 @@ use http::{HeaderMap, HeaderValue, Request, header::EXPECT};
 use http_body::{Body as _, Frame, SizeHint};
 use hyper::body::Incoming;
 use tokio::sync::oneshot;
+use tower::BoxError;
 
 use super::caller::Caller;
 
@@ -42,7 +44,7 @@ pub(super) fn wrap(
     if closed.is_some() {
         headers.remove(EXPECT);
     }
-    let unread = Some(Watched { body, caller: Arc::clone(caller), _open });
+    let unread = Some(Watched { body, caller: Arc::clone(caller), has_begun: false, _open });
     (
         Body::new(DiscardOnDrop {
             unread,
@@ -63,10 +65,11 @@ struct DiscardOnDrop {
 
 impl http_body::Body for DiscardOnDrop {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = BoxError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
-        let Some(unread) = &mut self.unread else { return Poll::Ready(None) };
+        let unread = self.unread.as_mut().filter(|unread| !unread.is_end_stream());
+        let Some(unread) = unread else { return Poll::Ready(None) };
         let frame = Pin::new(unread).poll_frame(cx);
         match frame {
             Poll::Ready(Some(Ok(_))) => self.expect = None,
@@ -99,19 +102,27 @@ impl Drop for DiscardOnDrop {
 struct Watched {
     body: Incoming,
     caller: Arc<Caller>,
+    has_begun: bool,
     _open: Option<oneshot::Sender<()>>,
 }
 
-type Polled = Poll<Option<hyper::Result<Frame<Bytes>>>>;
+type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
 impl http_body::Body for Watched {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = BoxError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let frame = Pin::new(&mut self.body).poll_frame(cx);
-        self.caller.note_read(frame.is_ready());
-        frame
+        self.caller.set_awaited(frame.is_pending());
+        let frame = ready!(frame);
+        // A write that was held may have waited in the kernel's buffers while its caller gave up.
+        // Without its end, it cannot land.
+        let is_last = frame.is_none() || self.body.is_end_stream();
+        if mem::replace(&mut self.has_begun, true) && is_last && self.caller.is_at_end() {
+            return Poll::Ready(Some(Err("the caller has hung up".into())));
+        }
+        Poll::Ready(frame.map(|frame| frame.map_err(BoxError::from)))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -1,61 +1,206 @@
-//! What the proxy knows about the other end of a connection.
+//! The other end of a connection: its socket, what it is doing, and how well it keeps up.
 
 use std::{
-    net::IpAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    io::{self, IoSlice},
+    mem::MaybeUninit,
+    net::SocketAddr,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
 };
 
+use futures_util::FutureExt;
 use http::HeaderValue;
+use parking_lot::Mutex;
+use socket2::SockRef;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
+    net::TcpStream,
+    time::Instant,
+};
+
+/// The time that one byte makes up for. A caller that moves less than 64 kB a second falls behind.
+const TIME_PER_BYTE: Duration = Duration::from_nanos(15_625);
 
 pub(crate) struct Caller {
     /// As it is appended to `X-Forwarded-For`.
     pub(super) address: HeaderValue,
-    is_writing: AtomicBool,
-    /// Whether the write's body has more to come, which has not arrived yet.
-    is_awaited: AtomicBool,
-    has_sent_more: AtomicBool,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// It is there for as long as the [`Socket`] is.
+    stream: Option<TcpStream>,
+    progress: Progress,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Progress {
+    pub(crate) activity: Activity,
+    /// Whether the request's body has more to come, which has not arrived yet.
+    pub(crate) is_awaited: bool,
+    /// Whether the caller has yet to read what it was sent.
+    pub(crate) is_blocked: bool,
+    /// When a byte last moved, or the activity began.
+    pub(crate) moved_at: Instant,
+    /// Like `moved_at`, but a few bytes advance it only a little. So a trickle counts as a stall.
+    pub(crate) behind_since: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Activity {
+    /// No worker has looked at the connection yet.
+    Accepted,
+    /// It is reading an answer, or is between requests.
+    Open,
+    /// Its request has no answer yet.
+    Request,
+    /// The same, for a metered request. `account` is a hash of its verified account.
+    Write {
+        account: Option<u64>,
+    },
+    WebSocket,
 }
 
 impl Caller {
-    pub(crate) fn new(address: IpAddr) -> Arc<Self> {
-        let address = HeaderValue::try_from(address.to_canonical().to_string());
-        Arc::new(Self {
+    pub(crate) fn new(stream: TcpStream, peer: SocketAddr) -> (Arc<Self>, Socket) {
+        let address = HeaderValue::try_from(peer.ip().to_canonical().to_string());
+        let now = Instant::now();
+        let progress = Progress {
+            activity: Activity::Accepted,
+            is_awaited: false,
+            is_blocked: false,
+            moved_at: now,
+            behind_since: now,
+        };
+        let caller = Arc::new(Self {
             address: address.expect("an IP address is a header value"),
-            is_writing: AtomicBool::new(false),
-            is_awaited: AtomicBool::new(false),
-            has_sent_more: AtomicBool::new(false),
+            state: Mutex::new(State { stream: Some(stream), progress }),
+        });
+        (Arc::clone(&caller), Socket(caller))
+    }
+
+    pub(crate) fn progress(&self) -> Progress {
+        self.state.lock().progress
+    }
+
+    pub(crate) fn begin(&self, activity: Activity) {
+        let now = Instant::now();
+        let progress = &mut self.state.lock().progress;
+        *progress =
+            Progress { activity, is_awaited: false, moved_at: now, behind_since: now, ..*progress };
+    }
+
+    /// Notes what the request in flight has turned out to be.
+    pub(super) fn continue_as(&self, activity: Activity) {
+        self.state.lock().progress.activity = activity;
+    }
+
+    /// Notes whether the request now waits for more of its body.
+    pub(super) fn set_awaited(&self, is_awaited: bool) {
+        let progress = &mut self.state.lock().progress;
+        if is_awaited && !progress.is_awaited {
+            progress.moved_at = Instant::now();
+        }
+        progress.is_awaited = is_awaited;
+    }
+
+    /// Whether the runtime has been told that the caller closed its end. hyper learns that only
+    /// once it has read all that came before.
+    pub(super) fn has_hung_up(&self) -> bool {
+        self.state.lock().stream.as_ref().is_none_or(|stream| {
+            let readiness = pin!(stream.ready(Interest::READABLE)).now_or_never();
+            readiness.is_some_and(|ready| ready.map_or(true, |ready| ready.is_read_closed()))
         })
     }
 
-    /// Whether a write is in flight that has not stalled: its body is complete, or more of it has
-    /// arrived since the last time that this was asked.
-    pub(crate) fn has_live_write(&self) -> bool {
-        let has_sent_more = self.has_sent_more.swap(false, Relaxed);
-        self.is_writing.load(Relaxed) && (has_sent_more || !self.is_awaited.load(Relaxed))
+    /// Asks the kernel whether the caller's close is the next thing to read. That close can wait
+    /// behind a large body, and so arrive only with its last bytes.
+    pub(super) fn is_at_end(&self) -> bool {
+        self.state.lock().stream.as_ref().is_none_or(|stream| {
+            matches!(SockRef::from(stream).peek(&mut [MaybeUninit::uninit()]), Ok(0))
+        })
     }
+}
 
-    /// Notes that a write is in flight until the guard is dropped.
-    pub(super) fn start_write(&self) -> WriteGuard<'_> {
-        self.is_writing.store(true, Relaxed);
-        WriteGuard(self)
-    }
-
-    /// Notes whether more of the body was there when it was read.
-    pub(super) fn note_read(&self, has_more: bool) {
-        self.is_awaited.store(!has_more, Relaxed);
-        if has_more {
-            self.has_sent_more.store(true, Relaxed);
+impl Progress {
+    fn add(&mut self, bytes: usize) {
+        if bytes > 0 {
+            let made_up = TIME_PER_BYTE * u32::try_from(bytes).unwrap_or(u32::MAX);
+            self.moved_at = Instant::now();
+            self.behind_since = self.moved_at.min(self.behind_since + made_up);
         }
     }
 }
 
-pub(super) struct WriteGuard<'a>(&'a Caller);
+/// A caller's connection, which notes its progress. Dropping it closes the connection.
+pub(crate) struct Socket(Arc<Caller>);
 
-impl Drop for WriteGuard<'_> {
+impl Socket {
+    fn poll<T>(
+        &self,
+        poll: impl FnOnce(Pin<&mut TcpStream>, &mut Progress) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        let State { stream, progress } = &mut *self.0.state.lock();
+        poll(Pin::new(stream.as_mut().expect("only a drop takes it")), progress)
+    }
+}
+
+impl Drop for Socket {
     fn drop(&mut self) {
-        self.0.is_writing.store(false, Relaxed);
+        self.0.state.lock().stream = None;
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.poll(|stream, progress| {
+            let before = buffer.filled().len();
+            let polled = stream.poll_read(cx, buffer);
+            progress.add(buffer.filled().len() - before);
+            polled
+        })
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.poll(|stream, progress| {
+            let polled = stream.poll_write_vectored(cx, slices);
+            progress.is_blocked = polled.is_pending();
+            if let Poll::Ready(Ok(bytes)) = polled {
+                progress.add(bytes);
+            }
+            polled
+        })
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll(|stream, _| stream.poll_shutdown(cx))
     }
 }

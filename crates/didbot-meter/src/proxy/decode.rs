@@ -3,6 +3,7 @@
 use std::{
     io,
     pin::{Pin, pin},
+    time::Duration,
 };
 
 use async_compression::tokio::bufread::{BrotliDecoder, GzipDecoder, ZlibDecoder};
@@ -15,12 +16,14 @@ use http::{
     header::{CONTENT_ENCODING, CONTENT_LENGTH, EXPECT},
 };
 use tokio::{
-    io::{AsyncBufRead, AsyncRead, AsyncReadExt},
+    io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, copy, sink},
     sync::{Semaphore, mpsc},
+    task::yield_now,
+    time::{Instant, timeout},
 };
 use tokio_util::io::StreamReader;
 
-use super::keyed_semaphore::KeyedSemaphore;
+use super::{caller::Caller, keyed_semaphore::KeyedSemaphore};
 
 /// An account's other compressed bodies wait.
 const DECODERS_PER_ACCOUNT: usize = 2;
@@ -30,7 +33,8 @@ const SMALL_BROTLI_BYTES: u64 = 64 * 1024;
 const SMALL_BROTLI_DECODERS: usize = 1;
 /// An account has one at a time, so it cannot hold them all.
 const LARGE_BROTLI_DECODERS: usize = 2;
-const CHUNK_BYTES: usize = 32 * 1024;
+const CHUNK_BYTES: usize = 16 * 1024;
+const MIN_TURN: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy)]
 pub(super) enum Encoding {
@@ -93,6 +97,7 @@ impl Decoders {
     pub(super) async fn run<F: Future<Output = Response<Body>>>(
         &self,
         account: Account,
+        caller: &Caller,
         encoding: Encoding,
         request: Request<Body>,
         handle: impl FnOnce(Request<Body>) -> F,
@@ -105,9 +110,9 @@ impl Decoders {
         let (chunks, decoded) = mpsc::channel(1);
         let mut answer = pin!(handle(Request::from_parts(head, body_of(decoded))));
         let decode = async {
-            let _permit = self.of_account.acquire(account.clone()).await;
-            if let Err(error) = self.decode(account, encoding, raw, &chunks).await {
-                chunks.send(Err(error)).await.ok();
+            let mut output = Output { chunks, bytes: 0, max_bytes: self.max_decoded_bytes };
+            if let Err(error) = self.decode(account, caller, encoding, raw, &mut output).await {
+                output.chunks.send(Err(error)).await.ok();
             }
         };
         tokio::select! {
@@ -122,37 +127,74 @@ impl Decoders {
     async fn decode(
         &self,
         account: Account,
+        caller: &Caller,
         encoding: Encoding,
         raw: Body,
-        chunks: &mpsc::Sender<io::Result<Bytes>>,
+        output: &mut Output,
     ) -> io::Result<()> {
+        // A body that waits for a decoder is as good as stalled, since stalled bodies have them all.
+        caller.set_awaited(true);
+        let _of_account = self.of_account.acquire(account.clone()).await;
         let mut raw = StreamReader::new(raw.into_data_stream().map_err(io::Error::other));
-        let mut start = Vec::new();
-        let (_of_account, _of_all);
-        if let Encoding::Brotli = encoding {
-            (&mut raw).take(SMALL_BROTLI_BYTES + 1).read_to_end(&mut start).await?;
-            if start.len() as u64 <= SMALL_BROTLI_BYTES {
-                _of_all = self.small_brotli.acquire().await;
-            } else {
-                _of_account = self.large_brotli_of_account.acquire(account).await;
-                _of_all = self.large_brotli.acquire().await;
-            }
+        if !matches!(encoding, Encoding::Brotli) {
+            return output.send_all(encoding.decoder(raw)).await;
         }
 
-        let mut decoder = encoding.decoder(start.as_slice().chain(raw));
-        let (mut buffer, mut total) = (vec![0; CHUNK_BYTES], 0);
+        let mut start = Vec::new();
+        (&mut raw).take(SMALL_BROTLI_BYTES).read_to_end(&mut start).await?;
+        if raw.fill_buf().await?.is_empty() {
+            caller.set_awaited(false);
+            return self.decode_small_brotli(&start, output).await;
+        }
+        caller.set_awaited(true);
+        let _large_of_account = self.large_brotli_of_account.acquire(account).await;
+        let _of_all = self.large_brotli.acquire().await;
+        caller.set_awaited(false);
+        output.send_all(encoding.decoder(start.as_slice().chain(raw))).await
+    }
+
+    /// Has the decoder for one turn at a time, so that a write that is held, or that decodes to a
+    /// large blob, keeps nobody else waiting for long. Each turn must begin at the start again.
+    async fn decode_small_brotli(&self, raw: &[u8], output: &mut Output) -> io::Result<()> {
         loop {
+            let permit = self.small_brotli.acquire().await;
+            let (mut decoder, began) = (Encoding::Brotli.decoder(raw), Instant::now());
+            copy(&mut (&mut decoder).take(output.bytes), &mut sink()).await?;
+            // A turn grows with the work that it repeats, so that there are few.
+            let turn = MIN_TURN.max(4 * began.elapsed());
+            if let Ok(result) = timeout(turn, output.send_all(decoder)).await {
+                return result;
+            }
+            drop(permit);
+            drop(output.chunks.reserve().await);
+        }
+    }
+}
+
+/// Where a decoded body goes.
+struct Output {
+    chunks: mpsc::Sender<io::Result<Bytes>>,
+    /// How much has been sent.
+    bytes: u64,
+    max_bytes: u64,
+}
+
+impl Output {
+    async fn send_all(&mut self, mut decoder: impl AsyncRead + Unpin) -> io::Result<()> {
+        let mut buffer = vec![0; CHUNK_BYTES];
+        while let Ok(place) = self.chunks.reserve().await {
             let len = decoder.read(&mut buffer).await?;
-            total += len as u64;
-            if total > self.max_decoded_bytes {
+            self.bytes += len as u64;
+            if self.bytes > self.max_bytes {
                 return Err(io::Error::other("it decodes to more than any route accepts"));
             }
-            let chunk = Bytes::copy_from_slice(&buffer[..len]);
-            if chunks.send(Ok(chunk)).await.is_err() || len == 0 {
-                return Ok(());
+            place.send(Ok(Bytes::copy_from_slice(&buffer[..len])));
+            if len == 0 {
+                break;
             }
-            tokio::task::yield_now().await;
+            yield_now().await;
         }
+        Ok(())
     }
 }
 

@@ -29,8 +29,8 @@ pub(super) async fn forward(upstream: &Client, request: Request<Body>) -> Respon
     response
 }
 
-fn failed(failure: Failure) -> Response<Body> {
-    let is_unsent = matches!(failure, Failure::Unreachable(_));
+pub(super) fn failed(failure: Failure) -> Response<Body> {
+    let is_unsent = matches!(failure, Failure::Unreachable(_) | Failure::HungUp);
     let mut response = failure.into_response();
     if is_unsent {
         response.extensions_mut().insert(Refund);

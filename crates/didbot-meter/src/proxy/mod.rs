@@ -11,7 +11,7 @@ mod keyed_semaphore;
 mod refund;
 mod shared;
 
-use std::{convert::Infallible, pin::pin, sync::Arc};
+use std::{convert::Infallible, hash::BuildHasher, pin::pin, sync::Arc};
 
 use axum_core::{body::Body, response::IntoResponse};
 use http::{
@@ -20,14 +20,17 @@ use http::{
 use hyper::body::Incoming;
 use tower::{Layer, ServiceExt, service_fn};
 
-pub(crate) use self::{caller::Caller, shared::Shared};
+pub(crate) use self::{
+    caller::{Activity, Caller, Progress, Socket},
+    shared::Shared,
+};
 use self::{
     decode::Encoding,
     forward::{Relayed, forward},
 };
 use crate::{
     answer, counters,
-    pds::{Client, X_FORWARDED_FOR, identity::Rejection},
+    pds::{Client, Failure, X_FORWARDED_FOR, identity::Rejection},
     throttle::Throttle,
 };
 
@@ -68,6 +71,7 @@ impl Proxy {
         if let Some(closed) = body_closed
             && response.status() != StatusCode::REQUEST_TIMEOUT
         {
+            caller.continue_as(Activity::Request);
             closed.await.ok();
         }
         // As the PDS does, or a browser would hide our answer from its script.
@@ -95,18 +99,24 @@ impl Proxy {
             Ok(account) => account,
             Err(rejection) => return Box::pin(self.reject(route, head, body, rejection)).await,
         };
-        let _in_flight = caller.start_write();
+        let hash = self.shared.hasher.hash_one(account.as_str());
+        caller.continue_as(Activity::Write { account: Some(hash) });
         let Some(encoding) = Encoding::of(&head.headers) else {
             head.extensions.insert(account);
-            return self.meter(Request::from_parts(head, body)).await;
+            return self.meter(Request::from_parts(head, body), caller).await;
         };
         head.extensions.insert(account.clone());
-        let (request, metered) = (Request::from_parts(head, body), |request| self.meter(request));
-        Box::pin(self.shared.decoders.run(account, encoding, request, metered)).await
+        let (request, metered) =
+            (Request::from_parts(head, body), |request| self.meter(request, caller));
+        Box::pin(self.shared.decoders.run(account, caller, encoding, request, metered)).await
     }
 
-    async fn meter(&self, request: Request<Body>) -> Response<Body> {
+    async fn meter(&self, request: Request<Body>, caller: &Caller) -> Response<Body> {
         let pds = service_fn(|mut request: Request<Body>| async {
+            // It may have given up while its write was held.
+            if caller.has_hung_up() {
+                return Ok(forward::failed(Failure::HungUp));
+            }
             let key = self.shared.bypass_key().filter(|_| !request.method().is_safe());
             if let Some(key) = key {
                 key.add_to(request.headers_mut());

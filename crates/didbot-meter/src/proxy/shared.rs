@@ -1,6 +1,6 @@
 //! All that the proxy builds from one config.
 
-use std::{sync::Arc, time::Duration};
+use std::{hash::RandomState, sync::Arc, time::Duration};
 
 use didbot_serve::write_meter::{WriteMeter, WriteMeterLayer};
 use tokio::time::sleep;
@@ -26,6 +26,7 @@ pub(crate) struct Shared {
     pub(super) read_layer: WriteMeterLayer,
     pub(super) identity: Arc<Identity>,
     pub(super) decoders: Decoders,
+    pub(super) hasher: RandomState,
     bypass_key: Option<BypassKey>,
     upstream: Address,
     upstream_timeout: Duration,
@@ -45,6 +46,7 @@ impl Shared {
             meter,
             recorded,
             identity,
+            hasher: RandomState::new(),
             decoders: Decoders::new(largest.saturating_add(DECODED_SLACK_BYTES)),
             bypass_key: setup.bypass_key_env.as_deref().map(BypassKey::from_env).transpose()?,
             upstream: setup.upstream.clone(),

@@ -1,17 +1,21 @@
 //! `didbot-meter serve`: starts the workers and the listeners, and stops them on a signal.
 
 mod connection;
+mod listener;
 mod log;
 mod reload;
 mod worker;
 
-use std::{num::NonZeroUsize, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+use std::{
+    num::NonZeroUsize, path::PathBuf, process::ExitCode, sync::Arc, thread::available_parallelism,
+    time::Duration,
+};
 
 use axum::Router;
 use futures_util::FutureExt;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::{
-    net::TcpListener,
+    runtime::Handle,
     signal::unix::{Signal, SignalKind, signal},
     sync::{mpsc, watch},
     time::{sleep, timeout},
@@ -19,7 +23,7 @@ use tokio::{
 use tower::ServiceExt;
 
 use self::{
-    log::Log,
+    listener::Listener,
     reload::{Reloader, Source, assemble},
     worker::Worker,
 };
@@ -28,34 +32,35 @@ use crate::{
     cli::output::print,
     counters,
     journal::{Journal, recorder::Recorder},
-    setup::Flags,
+    setup::{Flags, Setup},
 };
 
 /// Lets the workers read the requests that came just before the signal.
 const SETTLE: Duration = Duration::from_millis(100);
+/// One worker forwards many times the writes that a PDS can store, and each takes memory.
+const MAX_WORKERS: usize = 4;
+const MAX_ADMIN_CONNECTIONS: usize = 32;
 
 pub(crate) async fn run(file: Option<PathBuf>, flags: Flags) -> anyhow::Result<ExitCode> {
-    let log = Log::start()?;
-    let result = serve(Source { file, flags }, &log).await;
-    // The error would be printed to stderr, where it could block the exit.
-    if !log.flush().await && result.is_err() {
-        return Ok(ExitCode::FAILURE);
-    }
-    result.map(|()| ExitCode::SUCCESS)
+    let log = log::start()?;
+    let error = serve(Source { file, flags }).await.err();
+    let code = if error.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
+    log::finish(log, error);
+    Ok(code)
 }
 
-async fn serve(source: Source, log: &Log) -> anyhow::Result<()> {
+async fn serve(source: Source) -> anyhow::Result<()> {
     // Until it has a handler, SIGHUP ends the process.
     let hangup = signal(SignalKind::hangup())?;
     let setup = source.read()?;
     let section = setup.config.sections().proxy.clone();
-    // Each request in flight holds two, and the usual soft limit is 1,024.
-    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
-        tracing::warn!(%error, "cannot raise the limit on open files");
-    }
+    let threads = available_parallelism().map_or(1, NonZeroUsize::get).min(MAX_WORKERS);
     // Callers wait in the backlog while the journal is read.
-    let listener = connection::listen(setup.listen)?;
-    let admin_listener = setup.admin_listen.map(connection::listen).transpose()?;
+    let listener = Listener::bind(setup.listen, max_connections(&setup, threads)?)?;
+    let admin_listener = setup
+        .admin_listen
+        .map(|address| Listener::bind(address, MAX_ADMIN_CONNECTIONS))
+        .transpose()?;
 
     // The meter registers its metrics as it is built.
     let exporter =
@@ -78,14 +83,14 @@ async fn serve(source: Source, log: &Log) -> anyhow::Result<()> {
     journal.start_writing()?;
 
     let shared = Arc::clone(&current.borrow().shared);
-    let workers = (0..std::thread::available_parallelism().map_or(1, NonZeroUsize::get))
+    let workers = (0..threads)
         .map(|_| Worker::start(Arc::clone(&shared)))
         .collect::<Result<Arc<[_]>, _>>()?;
     let signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
 
-    let mut ready = format!("listening on http://{}\n", listener.local_addr()?);
+    let mut ready = format!("listening on http://{}\n", listener.address()?);
     if let Some(((listener, exporter), admin)) = admin_listener.zip(exporter).zip(admin.clone()) {
-        ready += &format!("admin on http://{}\n", listener.local_addr()?);
+        ready += &format!("admin on http://{}\n", listener.address()?);
         let metrics = Metrics { exporter, workers: workers.iter().map(Worker::metrics).collect() };
         tokio::spawn(serve_admin(listener, admin::router(admin, metrics)));
     }
@@ -93,7 +98,6 @@ async fn serve(source: Source, log: &Log) -> anyhow::Result<()> {
         tokio::spawn(admin.collect_handles());
     }
     tracing::info!(upstream = %setup.upstream, enforced = shared.meter.is_enforced(), "metering");
-    log.flush().await;
     print(&ready)?;
     tokio::spawn(shared.warn_if_pds_takes_larger_blobs());
     // A meter that is still held after a reload would go on being sent every charge.
@@ -113,22 +117,37 @@ async fn serve(source: Source, log: &Log) -> anyhow::Result<()> {
     result
 }
 
+/// `proxy.max_connections`, or fewer if the process may not open enough files.
+fn max_connections(setup: &Setup, workers: usize) -> anyhow::Result<usize> {
+    /// The caller's socket, the PDS's, and an idle one to the PDS.
+    const FILES_PER_CONNECTION: usize = 3;
+    let own_files = 24 + 4 * workers;
+
+    let files = usize::try_from(rlimit::increase_nofile_limit(u64::MAX)?).unwrap_or(usize::MAX);
+    let possible = (files.saturating_sub(own_files) / FILES_PER_CONNECTION).max(1);
+    if possible < setup.max_connections {
+        tracing::warn!(
+            "only {files} files may be open, which is enough for {possible} connections; \
+             raise that limit, as with LimitNOFILE"
+        );
+    }
+    Ok(possible.min(setup.max_connections))
+}
+
 async fn accept_until_stopped(
-    listener: TcpListener,
+    mut listener: Listener,
     workers: &[Worker],
     mut signals: Signals,
     longest_write: Duration,
 ) -> anyhow::Result<()> {
     let stop = watch::Sender::new(());
     for worker in workers.iter().cycle() {
-        let (stream, peer) = tokio::select! {
+        let accepted = tokio::select! {
             biased;
-            accepted = connection::accept(&listener) => accepted,
+            accepted = listener.accept() => accepted,
             () = signals.next() => break,
         };
-        if let Err(error) = worker.serve(stream, peer, stop.subscribe()) {
-            tracing::warn!(%error, "cannot serve a connection");
-        }
+        worker.serve(accepted, stop.subscribe());
     }
 
     drop(listener);
@@ -142,14 +161,13 @@ async fn accept_until_stopped(
 }
 
 /// Answers until the process ends, so that the last requests can still be watched.
-async fn serve_admin(listener: TcpListener, router: Router) {
+async fn serve_admin(mut listener: Listener, router: Router) {
     let never = watch::Sender::new(());
     loop {
-        let (stream, _) = connection::accept(&listener).await;
         let (router, never) = (router.clone(), never.subscribe());
-        tokio::spawn(async move {
+        listener.accept().await.spawn(&Handle::current(), |caller, socket, place| async move {
             let handle = |request| router.clone().oneshot(request).map(|Ok(response)| response);
-            connection::serve(stream, handle, || false, never).await;
+            connection::serve(&caller, socket, &place, handle, never).await;
         });
     }
 }

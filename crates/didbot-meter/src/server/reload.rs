@@ -100,6 +100,7 @@ impl Reloader {
             ("listen", old.listen != new.listen && self.source.flags.listen.is_none()),
             ("admin_listen", old.admin_listen != new.admin_listen),
             ("state_dir", old.state_dir != new.state_dir),
+            ("max_connections", old.max_connections != new.max_connections),
             ("keep", old.keep != new.keep),
         ];
         for (key, _) in changes.into_iter().filter(|(_, has_changed)| *has_changed) {

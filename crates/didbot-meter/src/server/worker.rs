@@ -1,16 +1,15 @@
 //! A thread with a runtime and connections to the PDS of its own. A request stays on one thread
 //! from its first byte to its last, which costs far less CPU than handing it between threads.
 
-use std::{future, io, net::SocketAddr, sync::Arc, thread};
+use std::{future, io, sync::Arc, thread};
 
 use tokio::{
-    net::TcpStream,
     runtime::{self, Handle, RuntimeMetrics},
     sync::watch,
 };
 
-use super::connection;
-use crate::proxy::{Caller, Proxy, Shared};
+use super::{connection, listener::Accepted};
+use crate::proxy::{Proxy, Shared};
 
 pub(super) struct Worker {
     runtime: Handle,
@@ -40,25 +39,15 @@ impl Worker {
         self.runtime.metrics()
     }
 
-    pub(super) fn serve(
-        &self,
-        stream: TcpStream,
-        peer: SocketAddr,
-        stop: watch::Receiver<()>,
-    ) -> io::Result<()> {
-        let (current, stream) = (self.proxy.subscribe(), stream.into_std()?);
-        let stream = {
-            let _on_worker = self.runtime.enter();
-            TcpStream::from_std(stream)?
-        };
-        self.runtime.spawn(async move {
-            let caller = &Caller::new(peer.ip());
+    pub(super) fn serve(&self, accepted: Accepted, stop: watch::Receiver<()>) {
+        let current = self.proxy.subscribe();
+        accepted.spawn(&self.runtime, |caller, socket, place| async move {
+            let caller = &caller;
             let handle = |request| {
                 let proxy = Arc::clone(&current.borrow());
                 async move { proxy.handle(request, caller).await }
             };
-            connection::serve(stream, handle, || caller.has_live_write(), stop).await;
+            connection::serve(caller, socket, &place, handle, stop).await;
         });
-        Ok(())
     }
 }

@@ -27,19 +27,16 @@ async fn a_giant_blob_takes_no_more_than_the_blob_limit_and_a_window() {
 }
 
 #[tokio::test]
-async fn running_out_of_file_descriptors_does_not_end_the_server() {
-    // Each worker thread needs a few of its own.
-    let limit = 32 + 4 * workers();
-    let proxy = under_ulimit(&format!("-n {limit}"), "", echo()).await;
+async fn with_few_files_the_stalled_make_room_for_a_write() {
+    let proxy = under_ulimit("-n 64", &frozen(10, ""), echo()).await;
+    assert!(proxy.log().contains("only 64 files may be open"), "{}", proxy.log());
 
-    let mut idle = Vec::new();
-    for _ in 0..limit {
-        idle.push(wire::send(&proxy.url, &[]).await);
+    let mut stalled = Vec::new();
+    for _ in 0..64 {
+        let head = "POST /login HTTP/1.1\r\nhost: pds\r\ncontent-length: 9\r\n\r\n";
+        stalled.push(wire::send(&proxy.url, &[head.as_bytes()]).await);
     }
-    until("it runs out", async || proxy.log().contains("cannot accept")).await;
-    drop(idle);
-    until("it serves", async || json_of(post(&proxy, CREATE, ALICE).body("{}")).await.0 == 200)
-        .await;
+    assert_eq!(json_of(post(&proxy, CREATE, ALICE).body("{}")).await.0, 200);
 }
 
 #[tokio::test]

@@ -1,100 +1,168 @@
-//! Many accounts at once, with the configs of `init`, in a process that is capped at 1 GiB.
+//! Floods of connections, under the recommended config, in a process whose memory is capped.
+//! `DIDBOT_STRAIN_CONNECTIONS` sets the size of a flood.
 
-use futures_util::{StreamExt, future::join_all};
+use std::convert::Infallible;
+
+use axum::{
+    body::{Body, Bytes},
+    extract::Request,
+    http::StatusCode,
+};
+use futures_util::{StreamExt, stream};
+use hyper_util::rt::TokioIo;
 use sha2::{Digest, Sha256};
-use tokio::{io::AsyncWriteExt, net::TcpStream};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    sync::Notify,
+};
 
 use super::*;
 
-const ACCOUNTS: usize = 40;
+const TOTAL: u64 = 256 * MIB;
+const ACCOUNTS: usize = 200;
+const WEBSOCKET: &str =
+    "GET /firehose HTTP/1.1\r\nhost: pds\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n";
 
-/// Each config, and the environment that it runs in. A limit of 300 MiB for a blob leaves room for
-/// little else, so that config needs the variable of the manual's systemd unit.
-fn setups() -> [(String, Option<(&'static str, &'static str)>); 3] {
-    let of_unit = Some(("MALLOC_MMAP_THRESHOLD_", "65536"));
-    let [enforced, shadow] = ["enforce", "shadow"].map(init::recommended);
-    [(stock_config(""), None), (enforced, of_unit), (shadow, of_unit)]
+fn flood_size() -> usize {
+    env::var("DIDBOT_STRAIN_CONNECTIONS").map_or(1_500, |count| count.parse().unwrap())
 }
 
-async fn capped_proxy(config: &str, variable: Option<(&str, &str)>) -> Program {
-    let sink = async |body: axum::body::Body| body.into_data_stream().count().await.to_string();
-    let mut command = command_under_ulimit(&format!("-d {}", 1 << 20));
-    command.envs(variable);
-    Program::serve_with(command, config, &stand_in(Router::new().fallback(sink)).await)
-}
-
-/// Sends each of the accounts' uploads. `start` is the start of a chunked body that never ends.
-async fn stall(proxy: &Program, encoding: &str, start: &[u8]) -> Vec<TcpStream> {
-    let upload = async |n| {
-        let framing = format!("content-encoding: {encoding}\r\ntransfer-encoding: chunked");
-        let head = wire::head(UPLOAD, &format!("did:plc:{encoding}{n}"), "", 0);
-        let head = head.replace("content-length: 0", &framing) + &format!("{:x}\r\n", start.len());
-        let mut stream = wire::send(&proxy.url, &[head.as_bytes()]).await;
-        stream.write_all(start).await.unwrap();
-        stream
+/// It reads every body, has an answer with no end, and echoes a WebSocket's bytes.
+fn pds() -> Router {
+    let endless = async || {
+        Body::from_stream(stream::repeat(Ok::<_, Infallible>(Bytes::from_static(&[0; 16_384]))))
     };
-    join_all((0..ACCOUNTS).map(upload)).await
+    let websocket = async |request: Request| {
+        tokio::spawn(async {
+            let socket = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
+            let (mut from, mut to) = tokio::io::split(socket);
+            tokio::io::copy(&mut from, &mut to).await.ok()
+        });
+        (StatusCode::SWITCHING_PROTOCOLS, [("connection", "upgrade"), ("upgrade", "websocket")])
+    };
+    let sink = async |body: Body| body.into_data_stream().count().await.to_string();
+    Router::new().route("/endless", get(endless)).route("/firehose", get(websocket)).fallback(sink)
 }
 
-async fn small_writes_pass(proxy: &Program, encodings: &[&str]) {
-    let (start, mut ticks) = (Instant::now(), pace(10));
-    while start.elapsed() < length() {
-        ticks.tick().await;
-        for encoding in encodings {
+/// Sends a flood of `request`s that then stall, beside a quiet firehose and a slow upload. Those
+/// two must outlast it, and a write must get through at its height.
+async fn withstands(mode: &str, request: impl Fn(usize) -> Vec<u8>) {
+    static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let _turn = ONE_AT_A_TIME.lock().await;
+    allow_many_sockets();
+    let cap = format!("-d {}", (2 * TOTAL) >> 10);
+    let proxy = under_ulimit(&cap, &init::recommended(mode), pds()).await;
+
+    let mut firehose = wire::send(&proxy.url, &[WEBSOCKET.as_bytes()]).await;
+    assert!(firehose.read(&mut [0; 1_024]).await.unwrap() > 0);
+    let head = wire::head(UPLOAD, "did:plc:slow", "", 100_000);
+    let mut upload = wire::send(&proxy.url, &[head.as_bytes()]).await;
+
+    let is_over = Notify::new();
+    let flood = async {
+        let mut stalled: Vec<TcpStream> = Vec::new();
+        for number in 0..flood_size() {
+            let mut stream = wire::send(&proxy.url, &[]).await;
+            // The proxy may have closed it already.
+            stream.write_all(&request(number)).await.ok();
+            stalled.push(stream);
+        }
+        for encoding in ["identity", "gzip"] {
             let batch = wire::encode(encoding, br#"{"writes":[{}]}"#);
-            let write = post(proxy, APPLY, ALICE).header("content-encoding", *encoding);
+            let write = post(&proxy, APPLY, ALICE).header("content-encoding", encoding);
             assert_eq!(json_of(write.body(batch)).await.0, 200);
         }
-    }
-    let peak = memory(proxy, "VmHWM") / MIB;
-    println!("peak memory: {peak} MiB");
-    assert!(peak < 400, "{peak} MiB");
-}
-
-#[tokio::test]
-async fn forty_accounts_that_send_a_few_bytes_of_brotli_take_under_400_mib() {
-    for (config, variable) in setups() {
-        let proxy = capped_proxy(&config, variable).await;
-        let mut giants = Vec::new();
-        for n in 0..ACCOUNTS {
-            let len = wire::BROTLI_GIANT.len();
-            let head = wire::head(UPLOAD, &format!("did:plc:{n}"), "content-encoding: br\r\n", len);
-            giants.push(wire::send(&proxy.url, &[head.as_bytes(), wire::BROTLI_GIANT]).await);
+        is_over.notify_one();
+        stalled
+    };
+    let trickle = async {
+        let mut left = 100_000;
+        while timeout(Duration::from_secs(1), is_over.notified()).await.is_err() {
+            left -= upload.write(b" ").await.unwrap();
         }
-        small_writes_pass(&proxy, &["identity", "gzip"]).await;
-    }
+        upload.write_all(&vec![b' '; left]).await.unwrap();
+        wire::status(upload).await
+    };
+    let (_stalled, uploaded) = tokio::join!(flood, trickle);
+    assert_eq!(uploaded, Some(200));
+    firehose.write_u8(7).await.unwrap();
+    assert_eq!(firehose.read_u8().await.unwrap(), 7);
+
+    let peak = memory(&proxy, "VmHWM");
+    println!("{}: {} MiB", thread::current().name().unwrap(), peak / MIB);
+    assert!(peak < TOTAL, "{} MiB", peak / MIB);
+}
+
+fn login(_: usize) -> Vec<u8> {
+    let head = "POST /xrpc/com.atproto.server.createSession HTTP/1.1\r\nhost: pds\r\n\
+                content-length: 100000\r\n\r\n";
+    [head.as_bytes(), &[b' '; 60_000]].concat()
+}
+
+fn write(number: usize, path: &str, encoding: &str, start: &[u8]) -> Vec<u8> {
+    let account = format!("did:plc:{}", number % ACCOUNTS);
+    let head = wire::head(path, &account, &format!("content-encoding: {encoding}\r\n"), 900_000);
+    [head.as_bytes(), start].concat()
+}
+
+fn batch(number: usize) -> Vec<u8> {
+    write(number, APPLY, "identity", &[b' '; 60_000])
+}
+
+fn unread(_: usize) -> Vec<u8> {
+    b"GET /endless HTTP/1.1\r\nhost: pds\r\n\r\n".into()
 }
 
 #[tokio::test]
-async fn forty_accounts_that_stall_large_bodies_take_under_400_mib() {
-    for (config, variable) in setups() {
-        let proxy = capped_proxy(&config, variable).await;
-        let _plain = stall(&proxy, "identity", &vec![0; 12 << 20]).await;
-        assert!(memory(&proxy, "VmHWM") > 100 * MIB);
-        // It is too long for a small body, and fills the largest window.
-        let _brotli = stall(&proxy, "br", &[wire::BROTLI_GIANT, &[0; 70_000]].concat()).await;
-        small_writes_pass(&proxy, &["identity", "gzip", "br"]).await;
-    }
+async fn stalled_logins_keep_to_the_total() {
+    withstands("enforce", login).await;
 }
 
-/// No total refuses a small body, so these take memory in step with their number.
 #[tokio::test]
-async fn a_connection_that_stalls_a_small_body_takes_under_200_kib() {
-    const CONNECTIONS: usize = 20 * ACCOUNTS;
-    allow_many_sockets();
-    let [_, (config, variable), _] = setups();
-    let proxy = capped_proxy(&config, variable).await;
-    let before = memory(&proxy, "VmHWM");
+async fn stalled_batches_keep_to_the_total() {
+    withstands("enforce", batch).await;
+}
 
-    let mut stalled = Vec::new();
-    for n in 0..CONNECTIONS {
-        let head = wire::head(APPLY, &format!("did:plc:{}", n % ACCOUNTS), "", 100_000);
-        stalled.push(wire::send(&proxy.url, &[head.as_bytes(), &[b' '; 64 << 10]]).await);
-    }
-    small_writes_pass(&proxy, &["identity"]).await;
-    let each = (memory(&proxy, "VmHWM") - before) as usize / CONNECTIONS / 1024;
-    println!("{each} KiB for each connection");
-    assert!((64..200).contains(&each), "{each} KiB");
+#[tokio::test]
+async fn callers_that_do_not_read_keep_to_the_total() {
+    withstands("enforce", unread).await;
+}
+
+#[tokio::test]
+async fn websockets_keep_to_the_total() {
+    withstands("enforce", |_| WEBSOCKET.into()).await;
+}
+
+#[tokio::test]
+async fn a_small_brotli_body_that_the_pds_does_not_read_leaves_the_decoder_to_others() {
+    let (release, arrived) =
+        (std::sync::Arc::new(Notify::new()), tokio::sync::watch::Sender::new(false));
+    let slow = {
+        let (release, arrived) = (release.clone(), arrived.clone());
+        async move |body: Body| {
+            arrived.send_replace(true);
+            release.notified().await;
+            let body = axum::body::to_bytes(body, usize::MAX).await.unwrap();
+            Sha256::digest(body).to_vec()
+        }
+    };
+    let proxy = in_front_of(echo().route(UPLOAD, axum::routing::post(slow)), &frozen(10, "")).await;
+    let blob = b"0123456789a".repeat(1_500_000);
+    let mut encoder = brotli::CompressorWriter::new(Vec::new(), 4096, 2, 22);
+    std::io::Write::write_all(&mut encoder, &blob).unwrap();
+    let small = encoder.into_inner();
+    assert!(small.len() < 60_000);
+
+    let upload = post(&proxy, UPLOAD, "did:plc:bob").header("content-encoding", "br").body(small);
+    let beside = async {
+        arrived.subscribe().wait_for(|has_arrived| *has_arrived).await.unwrap();
+        let record = compressed(&proxy, ALICE, "br", wire::encode("br", b"{}"));
+        assert_eq!(json_of(record).await.0, 200);
+        release.notify_one();
+    };
+    let (answer, ()) = tokio::join!(upload.send(), beside);
+    assert_eq!(answer.unwrap().bytes().await.unwrap()[..], Sha256::digest(&blob)[..]);
 }
 
 #[tokio::test]

@@ -231,6 +231,7 @@ pub struct ProxySection {
     pub admin_listen: Option<SocketAddr>,
     #[serde(default)]
     pub admin_hosts: Vec<String>,
+    pub max_connections: Option<u32>,
     pub relay_accounts: Option<u32>,
     pub jwt_secret_env: Option<String>,
     pub jwt_secret_file: Option<PathBuf>,
