@@ -19,7 +19,7 @@ pub struct BatchError {
 }
 
 /// Where a route's body has its records.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct BodyFormat {
     /// The steps to the array of records, or `None` if the body is one record.
     pub(crate) batch: Option<Vec<String>>,
@@ -194,7 +194,7 @@ fn read_key<'de, A: MapAccess<'de>, S: DeserializeSeed<'de>>(
 ) -> Result<Member<S::Value>, A::Error> {
     // Going both ways folds the long s, the dotless i and the Kelvin sign into ASCII.
     fn folded(key: &str) -> impl Iterator<Item = char> {
-        key.chars().flat_map(char::to_uppercase).filter_map(|it| it.to_lowercase().next())
+        key.chars().flat_map(char::to_uppercase).filter_map(|upper| upper.to_lowercase().next())
     }
     let (mut member, mut seed) = (Member::Missing, Some(seed));
     while let Some(Text(key)) = map.next_key()? {
@@ -263,7 +263,7 @@ mod tests {
     #[test]
     fn a_pointer_steps_into_an_array_only_by_an_index_that_is_there() {
         let format = BodyFormat { batch: pointer_steps("/1"), has_collections: false };
-        let count = |body: &str| format.read(body.as_bytes(), 0).map(|it| it.count);
+        let count = |body: &str| format.read(body.as_bytes(), 0).map(|records| records.count);
         assert_eq!(count("[[1],[1,2],[1,2,3]]").unwrap(), 2);
         for body in ["[]", "[[1]]"] {
             assert!(count(body).unwrap_err().to_string().contains("no element 1"), "{body}");

@@ -1,15 +1,21 @@
-use std::{collections::BTreeMap, sync::Arc};
+//! What a client is told of a policy.
 
-use serde::{Deserialize, Serialize};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::{
     batch::BatchError,
-    bucket::Rate,
     call::Call,
     check::Findings,
-    limit::{Figures, Limit},
-    rules::Rules,
-    spec::{Spec, is_default},
+    json::{BudgetJson, HourlyBudget},
+    limit::{BYTES, Limit, NAMED, OPS},
+    plan::Plan,
+    policy::Policy,
+    route::{PaidBy, Route},
 };
 
 /// An account's limits, and the price of each request. A client needs nothing else to stay
@@ -26,72 +32,124 @@ use crate::{
 /// # Ok::<(), serde_json::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Budget {
-    ops: Option<HourlyBudget>,
-    bytes: Option<HourlyBudget>,
-    exempt: bool,
-    enforced: bool,
-    plan: Option<Arc<str>>,
-    rules: Arc<Rules>,
-    /// What is left of each of `rules.limits()`.
-    remaining: Vec<Option<u64>>,
+pub struct Budget(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    json: BudgetJson,
+    /// A server only sends the JSON, so it does not pay for laying this out.
+    policy: OnceLock<Policy>,
 }
 
 impl Budget {
+    /// What a server tells an account that is on `plan`. `remaining` gives what is left of a limit.
+    ///
+    /// Give what remains of a scoped limit only if the account itself has that scope. All of its
+    /// calls then spend one counter, so the limit is told without the scope, which a client cannot see.
+    pub fn for_account(
+        policy: &Policy,
+        plan: &Plan,
+        is_enforced: bool,
+        remaining: impl Fn(&Limit) -> Option<u64>,
+    ) -> Self {
+        Self::unchecked(BudgetJson::new(policy, plan, is_enforced, remaining))
+    }
+
+    /// What a server tells a caller with no account: the default figures, and none of its own routes.
+    pub fn for_stranger(policy: &Policy, is_enforced: bool) -> Self {
+        let json = BudgetJson::new(policy, &policy.plans().defaults, is_enforced, |_| None);
+        Self::unchecked(json.without_routes())
+    }
+
+    fn unchecked(json: BudgetJson) -> Self {
+        Self(Arc::new(Inner { json, policy: OnceLock::new() }))
+    }
+
+    pub(crate) fn checked(json: BudgetJson) -> Result<Self, BudgetError> {
+        let mut findings = Findings::default();
+        let policy = json.policy(&mut findings).into();
+        if findings.0.is_empty() {
+            Ok(Self(Arc::new(Inner { json, policy })))
+        } else {
+            Err(BudgetError(findings))
+        }
+    }
+
+    /// Its routes and limits, to decide with. The default plan has the account's own figures.
+    pub fn policy(&self) -> &Policy {
+        self.0.policy.get_or_init(|| self.0.json.policy(&mut Findings::default()))
+    }
+
     /// The ops bucket, if there is one.
     pub fn ops(&self) -> Option<HourlyBudget> {
-        self.ops
+        self.0.json.ops
     }
 
     /// The bytes bucket, if there is one.
     pub fn bytes(&self) -> Option<HourlyBudget> {
-        self.bytes
+        self.0.json.bytes
     }
 
     /// The account's plan, or `None` if it has the defaults.
     pub fn plan(&self) -> Option<&str> {
-        self.plan.as_deref()
+        self.0.json.plan.as_deref()
     }
 
     /// The named buckets, sorted by name, and then the windows, sorted by name.
     pub fn named_limits(&self) -> impl Iterator<Item = NamedLimit<'_>> {
-        let limits = self.rules.limits().iter().enumerate();
-        limits.map(|(index, limit)| NamedLimit { limit, remaining: self.remaining(index) })
+        let limits = self.policy().limits()[NAMED..].iter();
+        limits.map(|limit| NamedLimit { limit, remaining: self.remaining(limit) })
+    }
+
+    /// What was left of one of its [policy](Self::policy)'s limits, if that was told.
+    pub fn remaining(&self, limit: &Limit) -> Option<u64> {
+        let (json, name) = (&self.0.json, &*limit.name);
+        match limit.index {
+            OPS => json.ops?.remaining(),
+            BYTES => json.bytes?.remaining(),
+            _ if limit.figures.rate().is_some() => json.buckets.get(name)?.common.remaining,
+            _ => json.windows.get(name)?.common.remaining,
+        }
     }
 
     /// The most writes in one `applyWrites`, if the budget states it.
     pub fn max_batch_writes(&self) -> Option<u32> {
-        self.rules.spec().limits.max_batch_writes
+        self.0.json.limits.max_batch_writes
     }
 
     /// The largest body of a write, if the budget states it.
     pub fn max_body_bytes(&self) -> Option<u64> {
-        self.rules.spec().limits.max_body_bytes
+        self.0.json.limits.max_body_bytes
     }
 
     /// The largest body of an `uploadBlob`, if the budget states it.
     pub fn max_blob_bytes(&self) -> Option<u64> {
-        self.rules.spec().limits.max_blob_bytes.or(self.max_body_bytes())
+        self.0.json.limits.max_blob_bytes.or(self.max_body_bytes())
+    }
+
+    /// The longest that the server holds a call that has to wait, if it holds any.
+    pub fn hold(&self) -> Option<Duration> {
+        self.0.json.hold_ms.map(Duration::from_millis)
     }
 
     /// Whether the account is exempt from buckets and windows. Shared buckets still bind it.
     pub fn is_exempt(&self) -> bool {
-        self.exempt
+        self.0.json.exempt
     }
 
     /// Whether the server refuses calls that are over budget. This is `false` in shadow mode.
     pub fn is_enforced(&self) -> bool {
-        self.enforced
+        self.0.json.enforced
     }
 
-    /// Prices a request without looking at its body. `None` means that it is not metered.
+    /// Prices a request without looking at its body. `None` means that the account pays nothing.
     ///
     /// Use it for a streamed body, and set the length with [`Call::with_bytes`].
     pub fn route(&self, method: &str, path: &str) -> Option<Call> {
-        self.rules.find(method, path).map(|route| route.call(path))
+        self.own_route(method, path).map(|route| route.call(path))
     }
 
-    /// Prices a request as the server does. `None` means that it is not metered.
+    /// Prices a request as the server does. `None` means that the account pays nothing.
     ///
     /// ```
     /// # let budget = didbot_budget::Budget::builder().build()?;
@@ -101,75 +159,36 @@ impl Budget {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn price(&self, method: &str, path: &str, body: &[u8]) -> Result<Option<Call>, BatchError> {
-        let Some(route) = self.rules.find(method, path) else { return Ok(None) };
+        let Some(route) = self.own_route(method, path) else { return Ok(None) };
         let mut call = route.call(path);
         route.read(body, &mut call)?;
         Ok(Some(call))
     }
 
-    /// The budget that a meter tells an account, from parts that are checked already.
-    ///
-    /// `buckets` are ops and bytes, or `None` if the account is exempt. `named` has the account's
-    /// figures and what remains for each of `rules.limits()`. An exempt account is told only the
-    /// shared ones.
-    ///
-    /// Give what remains of a scoped limit only if the account itself has that scope. All of its
-    /// calls then spend one counter, so the limit is told without the scope, which a client cannot see.
-    #[doc(hidden)]
-    pub fn for_account(
-        rules: &Arc<Rules>,
-        enforced: bool,
-        plan: Option<Arc<str>>,
-        buckets: Option<[HourlyBudget; 2]>,
-        named: impl IntoIterator<Item = (Figures, Option<u64>)>,
-    ) -> Self {
-        let exempt = buckets.is_none();
-        let named = Vec::from_iter(rules.limits().iter().zip(named));
-        let told = named.iter().filter(|(limit, _)| !exempt || limit.is_shared);
-        let remaining = told.map(|(_, (_, left))| *left);
-
-        let laid_out = |spec| Arc::new(Rules::new(spec, &mut Findings::default()));
-        let rules = if exempt {
-            laid_out(rules.spec().for_exempt_account())
-        } else if named.iter().any(|(limit, (figures, left))| {
-            limit.figures != *figures || (limit.scope.is_some() && left.is_some())
-        }) {
-            let mut spec = rules.spec().clone();
-            spec.set_figures(named.iter().map(|(_, (figures, _))| *figures));
-            for (counts, (_, (_, left))) in spec.counts_mut().zip(&named) {
-                counts.scope.take_if(|_| left.is_some());
-            }
-            laid_out(spec)
-        } else {
-            rules.clone()
-        };
-        let (ops, bytes) = buckets.map(|[ops, bytes]| (ops, bytes)).unzip();
-        Self { ops, bytes, exempt, enforced, plan, rules, remaining: remaining.collect() }
-    }
-
-    /// What was left of the limit at this place in `rules().limits()`, if that was told.
-    #[doc(hidden)]
-    pub fn remaining(&self, limit: usize) -> Option<u64> {
-        self.remaining.get(limit).copied().flatten()
-    }
-
-    #[doc(hidden)]
-    pub fn rules(&self) -> &Arc<Rules> {
-        &self.rules
+    fn own_route(&self, method: &str, path: &str) -> Option<&Route> {
+        self.policy().find(method, path).filter(|route| route.payer != PaidBy::Address)
     }
 }
 
 impl PartialEq for Budget {
     fn eq(&self, other: &Self) -> bool {
-        let figures = |it: &Self| (it.ops, it.bytes, it.exempt, it.enforced);
-        figures(self) == figures(other)
-            && self.plan == other.plan
-            && self.rules.spec() == other.rules.spec()
-            && self.named_limits().eq(other.named_limits())
+        self.0.json == other.0.json
     }
 }
 
 impl Eq for Budget {}
+
+impl Serialize for Budget {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.json.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Budget {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::checked(BudgetJson::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
+}
 
 /// One of a budget's named buckets or windows.
 ///
@@ -217,88 +236,7 @@ impl<'a> NamedLimit<'a> {
     }
 }
 
-/// The rate and the burst of an account's ops bucket or bytes bucket.
-///
-/// ```
-/// # use didbot_budget::HourlyBudget;
-/// let ops = HourlyBudget::new(3_600, 1_000).with_remaining(998);
-/// assert_eq!((ops.per_hour(), ops.burst()), (3_600, 1_000));
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct HourlyBudget {
-    per_hour: u64,
-    burst: u64,
-    #[serde(skip_serializing_if = "is_default")]
-    remaining: Option<u64>,
-}
-
-impl HourlyBudget {
-    /// A bucket that refills by `per_hour` and holds at most `burst`.
-    pub fn new(per_hour: u64, burst: u64) -> Self {
-        Self { per_hour, burst, remaining: None }
-    }
-
-    /// Sets how much is left in the bucket now.
-    #[must_use]
-    pub fn with_remaining(self, remaining: u64) -> Self {
-        Self { remaining: Some(remaining), ..self }
-    }
-
-    /// How much the bucket refills in an hour.
-    pub fn per_hour(&self) -> u64 {
-        self.per_hour
-    }
-
-    /// How much the bucket holds when full, which is the most that can be spent at once.
-    pub fn burst(&self) -> u64 {
-        self.burst
-    }
-
-    /// How much was left when the budget was read, rounded down. It is `None` if the caller was
-    /// not signed in.
-    pub fn remaining(&self) -> Option<u64> {
-        self.remaining
-    }
-
-    #[doc(hidden)]
-    pub fn rate(&self) -> Rate {
-        Rate::per_hour(self.per_hour, self.burst)
-    }
-}
-
-/// An invalid budget, such as one with a burst of 0. The message lists every fault.
+/// An invalid budget, such as one with a rate of 0. The message lists every fault.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("the budget makes no sense:{0}")]
 pub struct BudgetError(Findings);
-
-/// A budget as it was told or built, before it is checked.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Stated {
-    pub(crate) ops: Option<HourlyBudget>,
-    pub(crate) bytes: Option<HourlyBudget>,
-    pub(crate) exempt: bool,
-    pub(crate) enforced: Option<bool>,
-    pub(crate) plan: Option<String>,
-    pub(crate) spec: Spec,
-    /// What is left of the named limits, by name.
-    pub(crate) remaining: BTreeMap<String, Option<u64>>,
-}
-
-impl Stated {
-    pub(crate) fn check(self) -> Result<Budget, BudgetError> {
-        let Self { ops, bytes, exempt, enforced, plan, spec, remaining } = self;
-        let mut findings = Findings::default();
-        for (name, bucket) in [("ops", ops), ("bytes", bytes)] {
-            findings.not_zero(format_args!("{name}.per_hour"), bucket.map(|it| it.per_hour));
-            findings.not_zero(format_args!("{name}.burst"), bucket.map(|it| it.burst));
-        }
-        let rules = Arc::new(Rules::new(spec, &mut findings));
-        if !findings.0.is_empty() {
-            return Err(BudgetError(findings));
-        }
-        let remaining = rules.limits().iter().map(|limit| *remaining.get(&*limit.name)?).collect();
-        let (enforced, plan) = (enforced.unwrap_or(true), plan.map(Into::into));
-        Ok(Budget { ops, bytes, exempt, enforced, plan, rules, remaining })
-    }
-}

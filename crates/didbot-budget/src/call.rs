@@ -23,6 +23,15 @@ pub struct Call {
     collections: Option<Box<Collections>>,
 }
 
+/// What a call takes from an account's two buckets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cost {
+    /// Its records or uploads.
+    pub ops: u64,
+    /// The length of its body.
+    pub bytes: u64,
+}
+
 /// The ops that a call has in each collection.
 pub(crate) type Collections = BTreeMap<CompactString, u32>;
 
@@ -127,7 +136,6 @@ impl Call {
     }
 
     /// Each scope's name and value.
-    #[doc(hidden)]
     pub fn scopes(&self) -> impl Iterator<Item = (&str, &[u8])> {
         self.scopes.iter().map(|scope| (&*scope.name, &*scope.value))
     }
@@ -138,7 +146,6 @@ impl Call {
     }
 
     /// Prices it in place, once its body is known.
-    #[doc(hidden)]
     #[inline]
     pub fn set_cost(&mut self, ops: u32, bytes: u64) {
         (self.ops, self.bytes) = (Some(ops), bytes);

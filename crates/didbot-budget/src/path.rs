@@ -4,13 +4,11 @@ use std::{
     borrow::Cow,
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
-    str::Split,
 };
 
-use percent_encoding::percent_decode_str;
 use smallvec::SmallVec;
 
-use crate::pattern::Segment;
+use crate::pattern::{Parameter, Segment, decode, segments};
 
 /// The names of the five built-in routes.
 pub const BUILT_IN_ROUTES: [&str; 5] =
@@ -19,15 +17,10 @@ pub const BUILT_IN_ROUTES: [&str; 5] =
 /// Where a meter tells its budget.
 pub const BUDGET_PATH: &str = "/xrpc/_budget";
 
-const BUILT_IN_PREFIX: &[u8] = b"com.atproto.repo.";
+/// The method of a route that matches every method.
+pub(crate) const ANY_METHOD: &str = "ANY";
 
-pub(crate) fn decode(segment: &str) -> Cow<'_, [u8]> {
-    if segment.contains('%') {
-        percent_decode_str(segment).into()
-    } else {
-        segment.as_bytes().into()
-    }
-}
+const BUILT_IN_PREFIX: &[u8] = b"com.atproto.repo.";
 
 /// The form in which a lenient server compares segments.
 fn fold(segment: &str) -> SmallVec<[u8; 64]> {
@@ -36,14 +29,15 @@ fn fold(segment: &str) -> SmallVec<[u8; 64]> {
     folded
 }
 
-/// A path's segments, from the empty one before its first slash, less one trailing slash.
-pub(crate) fn segments(path: &str) -> Split<'_, char> {
-    path.strip_suffix('/').unwrap_or(path).split('/')
-}
-
 /// Whether the last segment but one is `xrpc`.
 pub(crate) fn is_xrpc(path: &str) -> bool {
     segments(path).nth_back(1).is_some_and(|segment| *fold(segment) == *b"xrpc")
+}
+
+/// Whether it ends in `xrpc/` and what may be a method's name, such as `com.example.doThing`.
+pub(crate) fn is_xrpc_method(path: &str) -> bool {
+    let dots = |name: Cow<'_, [u8]>| name.iter().filter(|&&byte| byte == b'.').count();
+    is_xrpc(path) && segments(path).next_back().map(decode).map_or(0, dots) >= 2
 }
 
 /// Whether `path` ends in [`BUDGET_PATH`], however it is spelled.
@@ -142,8 +136,8 @@ impl Node {
     fn at(&mut self, pattern: &[Segment], spell: fn(&str) -> Box<[u8]>) -> &mut Self {
         pattern.iter().fold(self, |node, segment| match segment {
             Segment::Literal(text) => node.literals.entry(spell(text)).or_default(),
-            Segment::Parameter(it) => {
-                let (prefix, suffix, is_rest) = (spell(&it.prefix), spell(&it.suffix), it.is_rest);
+            Segment::Parameter(Parameter { prefix, suffix, is_rest, .. }) => {
+                let (prefix, suffix, is_rest) = (spell(prefix), spell(suffix), *is_rest);
                 let rank = (Reverse(prefix.len()), is_rest, Reverse(suffix.len()));
                 node.parameters.entry(Shape { rank, prefix, suffix, is_rest }).or_default()
             }
@@ -155,9 +149,15 @@ impl Node {
         let Some(path) = path else {
             // Servers answer HEAD by running the GET handler.
             let get = || self.methods.get("GET").filter(|_| method == "HEAD");
-            return self.methods.get(method).or_else(get).copied();
+            return self
+                .methods
+                .get(method)
+                .or_else(get)
+                .or_else(|| self.methods.get(ANY_METHOD))
+                .copied();
         };
-        let (segment, rest) = path.split_once('/').map_or((path, None), |it| (it.0, Some(it.1)));
+        let (segment, rest) =
+            path.split_once('/').map_or((path, None), |(first, rest)| (first, Some(rest)));
         let folded = (!is_exact).then(|| fold(segment));
         let segment = folded.as_deref().unwrap_or(segment.as_bytes());
 
@@ -169,7 +169,8 @@ impl Node {
             let rest = rest.filter(|_| !shape.is_rest);
             (may_be_empty || !value.is_empty()).then(|| node.find(method, rest, is_exact))?
         };
-        let by_literal = self.literals.get(segment).and_then(|it| it.find(method, rest, is_exact));
+        let by_literal =
+            self.literals.get(segment).and_then(|node| node.find(method, rest, is_exact));
         by_literal.or_else(|| self.parameters.iter().find_map(by_parameter))
     }
 }
@@ -181,7 +182,8 @@ mod tests {
 
     fn paths(routes: &[&str]) -> Paths {
         let mut paths = Paths::default();
-        for (index, (method, path)) in routes.iter().filter_map(|it| it.split_once(' ')).enumerate()
+        for (index, (method, path)) in
+            routes.iter().filter_map(|route| route.split_once(' ')).enumerate()
         {
             assert_eq!(paths.insert(method, &pattern::parse(path).unwrap(), index), None);
         }

@@ -1,8 +1,8 @@
 //! A route's path pattern, in axum's syntax: `/files/{name}`, `/img/{id}.png` or `/{*rest}`.
 
-use std::mem;
+use std::{borrow::Cow, mem, str::Split};
 
-use crate::path::{decode, segments};
+use percent_encoding::percent_decode_str;
 
 /// Bounds the depth to which a search for a route recurses.
 const MAX_SEGMENTS: usize = 64;
@@ -15,8 +15,9 @@ pub(crate) enum Segment {
 }
 
 /// A `{name}` or a `{*name}`, with the literal text around it. Its value is a scope.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Parameter {
+    /// The name of the scope.
     pub name: String,
     /// The position of its segment. The empty segment before the first slash is 0.
     pub(crate) position: usize,
@@ -37,6 +38,19 @@ impl Parameter {
         let end = text.len().saturating_sub(decode(&self.suffix).len());
         found(text.get(decode(&self.prefix).len()..end).unwrap_or_default());
     }
+}
+
+pub(crate) fn decode(segment: &str) -> Cow<'_, [u8]> {
+    if segment.contains('%') {
+        percent_decode_str(segment).into()
+    } else {
+        segment.as_bytes().into()
+    }
+}
+
+/// A path's segments, from the empty one before its first slash, less one trailing slash.
+pub(crate) fn segments(path: &str) -> Split<'_, char> {
+    path.strip_suffix('/').unwrap_or(path).split('/')
 }
 
 /// A pattern's segments, or what is wrong with it. One that is misread would meter nothing.
@@ -94,14 +108,6 @@ fn segment((position, mut rest): (usize, &str)) -> Result<Segment, &'static str>
     Ok(match parameter {
         Some(parameter) => Segment::Parameter(Parameter { suffix: literal, ..parameter }),
         None => Segment::Literal(literal),
-    })
-}
-
-/// Whether each segment of a sound pattern is plain text or a whole `{name}`.
-pub(crate) fn has_only_whole_parameters(pattern: &str) -> bool {
-    pattern.split('/').all(|segment| {
-        let name = segment.strip_prefix('{').and_then(|it| it.strip_suffix('}'));
-        name.map_or(!segment.contains(['{', '}']), |name| !name.contains(['{', '}', '*']))
     })
 }
 

@@ -92,7 +92,7 @@ mod tests {
         log.add(3, 110, 10);
         assert_eq!((log.wait(5, 2, 10), log.wait(5, 3, 10)), (None, Some(100)));
         log.add(2, 150, 50);
-        assert_eq!([1, 3, 4].map(|it| log.wait(5, it, 109)), [Some(1), Some(1), Some(41)]);
+        assert_eq!([1, 3, 4].map(|amount| log.wait(5, amount, 109)), [Some(1), Some(1), Some(41)]);
         assert_eq!(
             (log.wait(5, 3, 110), log.wait(5, 0, 50), log.wait(2, 0, 50)),
             (None, None, Some(60))

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use didbot_budget::{Budget, Call, HourlyBudget, RouteBudget, WindowBudget};
+use didbot_budget::{Budget, Call, Cost, HourlyBudget, Rate, RouteBudget, Unit, WindowBudget};
 use serde_json::{Value, json};
 
 fn told() -> Value {
@@ -17,6 +17,7 @@ fn told() -> Value {
         },
         "windows": {"lines": {"limit": 5, "periodMs": 1000, "scope": "channel", "routes": ["send"]}},
         "maxScopes": 7,
+        "unlisted": "free",
     })
 }
 
@@ -93,8 +94,7 @@ fn neither_a_built_in_nor_a_declared_route_can_pass_for_the_other() {
 #[test]
 fn a_budget_that_makes_no_sense_is_an_error_that_names_the_key() {
     for (part, value, key) in [
-        ("/ops/perHour", json!(0), "ops.per_hour"),
-        ("/bytes/burst", json!(0), "bytes.burst"),
+        ("/ops/perHour", json!(0), "writes.ops_per_hour"),
         ("/calls/perSecond", json!(null), "calls.burst"),
         ("/calls/inFlight", json!(0), "calls.in_flight"),
         ("/maxScopes", json!(0), "limits.max_scopes"),
@@ -103,8 +103,6 @@ fn a_budget_that_makes_no_sense_is_an_error_that_names_the_key() {
         ("/routes/send/path", json!("/XRPC/{other}/"), "routes.send.path"),
         ("/routes/send/path", json!("/com.atproto.repo.putRecord"), "routes.send.path"),
         ("/routes/send", json!({"method": "get", "path": "/xrpc/_budget"}), "routes.send.path"),
-        ("/routes/send", json!({"countBytes": false, "maxBytes": 1}), "routes.send.max_bytes"),
-        ("/windows/lines/limit", json!(0), "windows.lines.limit"),
         ("/windows/lines/periodMs", json!(0), "windows.lines.period"),
         ("/windows/lines/routes", json!([]), "windows.lines.routes"),
         ("/windows/lines/routes", json!(["sned"]), "windows.lines.routes"),
@@ -135,4 +133,61 @@ fn max_scopes_must_hold_one_call() {
     assert!(budget.clone().max_scopes(2).build().is_ok());
     let error = budget.max_scopes(1).build().unwrap_err().to_string();
     assert!(error.contains("the least value that passes is 2"), "{error}");
+}
+
+fn budget() -> Budget {
+    let free = RouteBudget::new().with_path("POST", "/free/{id}").with_count_bytes(false);
+    let budget = Budget::builder().max_batch_writes(3).max_body_bytes(100).calls(2, 5);
+    budget.route("free", free.with_ops(7)).build().expect("a sound budget")
+}
+
+#[test]
+fn a_call_is_priced_up_to_its_routes_limits_and_no_further() {
+    let budget = budget();
+    let price = |name, ops, bytes| {
+        let mut call = Call::new(name);
+        call.set_cost(ops, bytes);
+        budget.policy().route(name).price(&call).map_err(|over| (over.unit, over.cost, over.max))
+    };
+    assert_eq!(price("applyWrites", 3, 100), Ok(Cost { ops: 3, bytes: 100 }));
+    assert_eq!(price("applyWrites", 4, 100), Err((Unit::Ops, 4, 3)));
+    assert_eq!(price("applyWrites", 3, 101), Err((Unit::Bytes, 101, 100)));
+    assert_eq!(price("free", 4, 101), Ok(Cost { ops: 4, bytes: 0 }));
+}
+
+#[test]
+fn a_built_in_route_is_found_behind_a_declared_one() {
+    let (budget, path) = (budget(), "/free/com.atproto.repo.putRecord");
+    assert_eq!(&*budget.policy().find("POST", path).unwrap().name, "free");
+    assert_eq!(&*budget.policy().find_built_in("POST", path).unwrap().name, "putRecord");
+}
+
+#[test]
+fn calls_refill_by_the_second() {
+    assert_eq!(budget().policy().options().calls.rate(), Some(Rate::per_second(2, 5)));
+}
+
+#[test]
+fn a_write_that_matches_no_route_costs_one_op_unless_it_is_an_xrpc_method() {
+    let name = |told: &Value, method, path| {
+        Some(read(told.clone()).route(method, path)?.name().to_owned())
+    };
+    let (pds, app) = (json!({}), json!({"builtinRoutes": false}));
+    for method in ["POST", "PUT", "PATCH", "DELETE"] {
+        assert_eq!(name(&pds, method, "/notes").unwrap(), "(unlisted)");
+    }
+    assert_eq!(name(&pds, "GET", "/notes"), None);
+    assert_eq!(name(&pds, "POST", "/xrpc/com.atproto.server.createSession"), None);
+    assert!(name(&pds, "POST", "/projects/xrpc/items").is_some());
+    assert!(name(&app, "POST", "/xrpc/com.atproto.server.createSession").is_some());
+}
+
+#[test]
+fn an_account_pays_nothing_for_a_route_of_an_address_or_of_nobody() {
+    let is_priced = |payer| {
+        let routes = json!({"r": {"method": "ANY", "path": "/r", "payer": payer}});
+        ["GET", "PUT"].map(|method| read(json!({"routes": routes})).route(method, "/r").is_some())
+    };
+    assert_eq!(["account", "account_or_address"].map(is_priced), [[true; 2]; 2]);
+    assert_eq!(["address", "nobody"].map(is_priced), [[false; 2]; 2]);
 }

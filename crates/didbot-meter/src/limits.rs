@@ -1,35 +1,28 @@
 //! An account's limits as one list, and the lines of config that set them.
 
-use didbot_budget::{DAY, Figures, Limit, Rate, Unit, name};
-use didbot_serve::write_meter::config::Settings;
+use std::time::SystemTime;
+
+use didbot_budget::{DAY, Figures, Limit, Policy, Rate, Unit, name};
 use serde::Serialize;
 
 use crate::figures::{grouped, size};
 
-/// The ops bucket, the bytes bucket, and then each of `rules.limits()`, with the figures that
-/// `account` has. A limit that does not bind it is `None`.
-pub(crate) fn of(settings: &Settings, account: Option<&str>) -> Vec<Option<Limit>> {
-    let own = settings.allowance(account, None);
-    let built_in = [
-        own.as_ref().map(|it| bucket(name::OPS, Unit::Ops, it.ops)),
-        own.as_ref().map(|it| bucket(name::BYTES, Unit::Bytes, it.bytes)),
-    ];
-    let named = settings.rules.limits().iter().enumerate().map(|(index, limit)| match &own {
-        Some(own) => Some(Limit { figures: own.named[index], ..limit.clone() }),
-        None => limit.is_shared.then(|| limit.clone()),
-    });
-    built_in.into_iter().chain(named).collect()
+/// Each of `policy.limits()`, with the figures that `account` has now. A limit that does not bind
+/// it is `None`.
+pub(crate) fn of(policy: &Policy, account: Option<&str>) -> Vec<Option<Limit>> {
+    let plans = policy.plans();
+    let plan = account.map_or(&plans.defaults, |account| plans.of(account, SystemTime::now()));
+    let limits = policy.limits().iter().zip(&plan.figures);
+    limits
+        .map(|(limit, figures)| Some(Limit { figures: (*figures)?, ..Limit::clone(limit) }))
+        .collect()
 }
 
 /// The bucket of `[calls]`, if it has one.
-pub(crate) fn calls(settings: &Settings) -> Option<Limit> {
-    let scope = settings.rules.spec().calls.scope.as_deref().map(Into::into);
-    Some(Limit { scope, ..bucket(name::CALLS, Unit::Calls, settings.rules.calls_rate()?) })
-}
-
-fn bucket(name: &str, unit: Unit, rate: Rate) -> Limit {
-    let (figures, collections) = (Figures::Bucket(rate), Vec::new());
-    Limit { name: name.into(), unit, scope: None, is_shared: false, figures, collections }
+pub(crate) fn calls(policy: &Policy) -> Option<Limit> {
+    let calls = &policy.options().calls;
+    let bucket = Limit::new(name::CALLS, Unit::Calls, Figures::Bucket(calls.rate()?));
+    Some(Limit { scope: calls.scope.clone(), ..bucket })
 }
 
 /// An amount of a limit's unit, for people.
@@ -109,8 +102,8 @@ fn the_lines_for_an_account_set_each_of_its_limits() {
     let base = "buckets.follows = { per_day = 400, burst = 50 }
                 windows.daily = { unit = 'ops', limit = 900, period = '1d' }\n";
     let limits = |config: &str| {
-        let settings = Settings::new(&config.parse().unwrap()).unwrap();
-        Vec::from_iter(of(&settings, Some(ACCOUNT)).into_iter().flatten())
+        let config: didbot_serve::write_meter::Config = config.parse().unwrap();
+        Vec::from_iter(of(&config.policy().unwrap(), Some(ACCOUNT)).into_iter().flatten())
     };
     let doubled = |it: &Limit| Setting::capacity(it, Some(ACCOUNT), 2 * it.figures.capacity());
     let settings = Vec::from_iter(limits(base).iter().map(doubled));

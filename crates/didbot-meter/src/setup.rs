@@ -4,13 +4,12 @@ use std::{
     env,
     net::{Ipv4Addr, SocketAddr},
     path::PathBuf,
+    sync::Arc,
     time::Duration,
 };
 
-use didbot_budget::{DAY, Figures, Micros};
-use didbot_serve::write_meter::config::{
-    Config, ConfigError, Findings, Owner, ProxySection, Settings,
-};
+use didbot_budget::{DAY, Findings, Micros, Policy};
+use didbot_serve::write_meter::config::{Config, ConfigError, ProxySection};
 
 use crate::{figures::duration, pds::Address};
 
@@ -29,7 +28,7 @@ pub(crate) struct Flags {
 
 pub(crate) struct Setup {
     pub(crate) config: Config,
-    pub(crate) settings: Settings,
+    pub(crate) policy: Arc<Policy>,
     pub(crate) listen: SocketAddr,
     pub(crate) admin_listen: Option<SocketAddr>,
     pub(crate) max_connections: usize,
@@ -47,7 +46,7 @@ pub(crate) enum SecretSource {
 impl Setup {
     pub(crate) fn new(config: Config, flags: Flags) -> Result<Self, ConfigError> {
         let mut findings = Findings::default();
-        let proxy = &config.sections().proxy;
+        let proxy = &config.proxy;
 
         let listen = flags.listen.or(proxy.listen).unwrap_or(LISTEN.into());
         if proxy.admin_listen == Some(listen) && listen.port() != 0 {
@@ -75,12 +74,18 @@ impl Setup {
             check_variable("proxy.bypass_key_env", name, &mut findings);
         }
 
-        let settings = Settings::with_findings(&config, findings)?;
+        let policy = match config.policy() {
+            Ok(policy) if findings.0.is_empty() => Arc::new(policy),
+            checked => {
+                findings.0.extend(checked.err().iter().flat_map(ConfigError::findings).cloned());
+                return Err(findings.into());
+            }
+        };
         let upstream = upstream.expect("a bad upstream is a finding");
         let admin_listen = proxy.admin_listen;
         Ok(Self {
             config,
-            settings,
+            policy,
             listen,
             admin_listen,
             max_connections,
@@ -93,28 +98,25 @@ impl Setup {
 
     /// A file without `[proxy]` may be for a host that has the meter built in.
     pub(crate) fn is_for_proxy(&self) -> bool {
-        self.config.sections().proxy != ProxySection::default()
+        self.config.proxy != ProxySection::default()
     }
 
     /// How long the journal keeps a call.
     pub(crate) fn keep(&self) -> Micros {
-        let keep = self.config.sections().proxy.keep;
+        let keep = self.config.proxy.keep;
         keep.map_or(KEEP, |time| time.0.as_micros().try_into().unwrap_or(Micros::MAX))
     }
 
     /// A restart restores only what the journal still has.
     pub(crate) fn keep_warnings(&self) -> Findings {
-        let file = self.config.sections();
-        let time_to_come_back = |figures| match figures {
-            Figures::Window { period, .. } => period,
-            Figures::Bucket(rate) => rate.time_to_fill(),
-        };
-        let limits = self.settings.owners().flat_map(|Owner { allowance: it, .. }| {
-            [it.ops, it.bytes].map(Figures::Bucket).into_iter().chain(it.named.iter().copied())
-        });
+        let file = &self.config;
+        let limits =
+            self.policy.plans().owners().flat_map(|owner| owner.plan.figures.iter().flatten());
         let mut warnings = Findings::default();
-        if let Some(longest) =
-            limits.map(time_to_come_back).max().filter(|longest| *longest > self.keep())
+        if let Some(longest) = limits
+            .map(|figures| figures.time_to_recover())
+            .max()
+            .filter(|longest| *longest > self.keep())
             && file.proxy.state_dir.is_some()
             && file.store.is_none()
         {
@@ -132,10 +134,10 @@ impl Setup {
     /// that it then refuses.
     pub(crate) fn blob_limit_warnings(&self) -> Findings {
         const KEY: &str = "limits.max_blob_bytes";
-        let ours = self.settings.rules.spec().limits.max_blob_bytes.unwrap_or_default();
+        let ours = self.policy.options().max_blob_bytes.unwrap_or_default();
         let mut warnings = Findings::default();
 
-        if self.config.sections().limits.max_blob_bytes.is_none() {
+        if self.config.limits.max_blob_bytes.is_none() {
             let fix = "set it to the PDS's PDS_BLOB_UPLOAD_LIMIT";
             warnings.add(KEY, format_args!("unset, so a blob over {ours} bytes is refused; {fix}"));
         }

@@ -37,7 +37,7 @@ impl PaceError {
     /// bucket or window. It is `RateLimit` for a limit that is known only from response headers.
     pub fn limit(&self) -> &str {
         match &self.0 {
-            Cause::Oversize(oversize) => oversize.unit,
+            Cause::Oversize(oversize) => oversize.unit.as_str(),
             Cause::OverCapacity { limit, .. } | Cause::TooLong { limit, .. } => limit,
         }
     }

@@ -1,6 +1,7 @@
 //! A metered axum app on a manual clock, called without a socket.
 
 use std::{
+    cell::RefCell,
     io,
     sync::{
         Arc,
@@ -17,7 +18,9 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-use didbot_serve::write_meter::{Account, ManualClock, Refund, WriteMeter};
+use didbot_serve::write_meter::{
+    Account, Config, ManualClock, Refund, WriteMeter, config::StoreSection,
+};
 use futures_util::{StreamExt, stream};
 use http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
@@ -42,8 +45,16 @@ pub fn meter(config: &str) -> (WriteMeter, ManualClock) {
     static METERS: AtomicUsize = AtomicUsize::new(0);
     let on_store = |store| format!("{config}{store}prefix = '{}'", METERS.fetch_add(1, Relaxed));
     let config = std::env::var(STORE_VARIABLE).map_or(config.into(), on_store);
-    let clock = ManualClock::new();
-    (WriteMeter::builder(&config.parse().unwrap()).clock(clock.clone()).build().unwrap(), clock)
+    let (config, clock): (Config, _) = (config.parse().unwrap(), ManualClock::new());
+    LATEST_STORE.set(config.store.clone());
+    (WriteMeter::builder(&config).clock(clock.clone()).build().unwrap(), clock)
+}
+
+thread_local!(static LATEST_STORE: RefCell<Option<StoreSection>> = const { RefCell::new(None) });
+
+/// A config to reload this test's latest [`meter`] with. It keeps that meter's `[store]`.
+pub fn config(text: &str) -> Config {
+    Config { store: LATEST_STORE.with_borrow(Clone::clone), ..text.parse().unwrap() }
 }
 
 /// Takes the `x-account` header for the account.

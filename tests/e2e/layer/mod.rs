@@ -17,6 +17,7 @@ mod limits;
 mod nested;
 mod plans;
 mod refunds;
+mod reload;
 mod restore;
 mod routes;
 mod settle;

@@ -1,10 +1,13 @@
 //! Plans, from the config and from the host.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use didbot_serve::write_meter::{Account, Call, Permit, Refusal, RefusalKind, WriteMeter};
+use didbot_serve::write_meter::{
+    Account, Call, Clock, ManualClock, Permit, Refusal, RefusalKind, WriteMeter, WritesSection,
+    config::{BucketFigures, PlanSection},
+};
 
-use crate::harness::app::{account, meter, ms};
+use crate::harness::app::{App, account, meter, ms, write};
 
 const PLANS: &str = "buckets.daily = { per_day = 2_400, burst = 1_000 }
     plans.new = { ops_per_hour = 360, ops_burst = 100, buckets.daily = { per_hour = 10, burst = 100 } }
@@ -84,4 +87,72 @@ async fn a_call_that_is_larger_than_its_plans_burst_names_the_limit() {
         (refusal.kind(), refusal.limit(), refusal.wait()),
         (RefusalKind::InvalidRequest, Some("ops"), None)
     );
+}
+
+#[tokio::test]
+async fn figures_from_code_beat_a_plan_and_the_config_beats_them() {
+    let (meter, _clock) = meter(PLANS);
+    let daily = BucketFigures { burst: Some(40.into()), ..Default::default() };
+    let buckets = [("daily".into(), daily)].into();
+    let limits = PlanSection { ops_burst: Some(75), buckets, ..Default::default() };
+    for (name, figures) in [("alice", [75, 40]), ("own", [777, 40]), ("fixed", [100, 100])] {
+        let account = account(name).with_plan("pro").with_limits(limits.clone());
+        assert_eq!(left(&meter, &account).await, figures, "{name}");
+    }
+}
+
+#[tokio::test]
+async fn any_figures_from_code_are_safe_and_a_refill_of_0_closes() {
+    let (meter, _clock) = meter(PLANS);
+    let with = |ops_per_hour, bytes_burst| {
+        let bytes_per_hour = Some(1);
+        account("a").with_limits(WritesSection {
+            ops_per_hour,
+            ops_burst: None,
+            bytes_per_hour,
+            bytes_burst,
+        })
+    };
+    let closed = charge(&meter, &with(Some(0), None), 1).await.unwrap_err();
+    assert_eq!((closed.kind(), closed.limit()), (RefusalKind::Forbidden, Some("ops")));
+    let vast = with(Some(u32::MAX), Some(u64::MAX));
+    drop(charge(&meter, &vast, 1).await.unwrap());
+    assert_eq!(meter.budget(&vast).await.bytes().unwrap().burst(), 876_600);
+}
+
+#[tokio::test]
+async fn each_of_many_distinct_rates_is_exact() {
+    let (meter, _clock) = meter("");
+    for burst in 1..300 {
+        let limits = WritesSection { ops_burst: Some(burst), ..Default::default() };
+        let account = account(&burst.to_string()).with_limits(limits);
+        drop(charge(&meter, &account, burst).await.unwrap());
+        assert_eq!(charge(&meter, &account, 1).await.unwrap_err().wait(), Some(ms(1_000)));
+    }
+}
+
+#[tokio::test]
+async fn a_figure_of_0_refuses_what_spends_it_with_403_and_no_wait() {
+    let app = App::new(
+        "windows.puts = { limit = 5, routes = ['putRecord'] }
+         accounts.alice = { windows.puts.limit = 0, ops_burst = 1 }\n",
+    );
+    let closed = app.send(write("putRecord"), "{}").await;
+    assert!(closed.refused(403, "Forbidden").contains("`puts`"));
+    assert_eq!(app.send(write("createRecord"), "{}").await.status, 200);
+    assert_eq!(app.handled(), 1);
+}
+
+#[tokio::test]
+async fn an_accounts_section_ends_at_its_until_and_what_was_exempt_is_never_charged() {
+    let text = "accounts.a = { exempt = true, until = 1970-01-01T00:01:00Z }";
+    let (clock, a) = (ManualClock::new(), account("a"));
+    let moving = clock.clone();
+    let dated = Clock::from(clock.clone()).with_wall_time(move || UNIX_EPOCH + moving.elapsed());
+    let meter = WriteMeter::builder(&text.parse().unwrap()).clock(dated).build().unwrap();
+    clock.advance(ms(59_999));
+    drop(charge(&meter, &a, 5_000).await.unwrap());
+    clock.advance(ms(1));
+    drop(charge(&meter, &a, 1_000).await.unwrap());
+    assert_eq!(charge(&meter, &a, 1).await.unwrap_err().limit(), Some("ops"));
 }

@@ -28,7 +28,7 @@ pub(super) async fn require_known_host(
     next: Next,
 ) -> Response {
     let host = request.headers().get(HOST).and_then(|host| host.to_str().ok());
-    if is_known(host.unwrap_or_default(), &admin.current().config.sections().proxy.admin_hosts) {
+    if is_known(host.unwrap_or_default(), &admin.current().config.proxy.admin_hosts) {
         return next.run(request).await;
     }
     let advice = "This page answers only to localhost, to an IP address, or to a name in \

@@ -53,7 +53,7 @@ impl Health {
     pub(super) async fn check(admin: &Admin, current: &Current) -> Self {
         let (pds, tokens) = tokio::join!(pds(current), tokens(current));
         let active_accounts = admin.census.active_accounts();
-        let relay_accounts = current.config.sections().proxy.relay_accounts.unwrap_or(100).into();
+        let relay_accounts = current.config.proxy.relay_accounts.unwrap_or(100).into();
         Self {
             is_enforced: current.shared.meter.is_enforced(),
             pds,

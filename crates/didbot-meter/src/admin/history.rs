@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use didbot_budget::{Cost, DAY, HOUR, Micros, Rules, SECOND, Unit};
+use didbot_budget::{Cost, DAY, HOUR, Micros, Policy, SECOND, Unit};
 use didbot_serve::write_meter::{Account, Call};
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -199,11 +199,11 @@ impl Traffic {
         self.0.values().map(|route| route.calls).sum()
     }
 
-    /// What these calls cost of the limit at this place in `rules.limits()`.
-    pub(crate) fn amount(&self, rules: &Rules, index: usize) -> u64 {
-        let limit = &rules.limits()[index];
+    /// What these calls cost of the limit at this place in `policy.limits()`.
+    pub(crate) fn amount(&self, policy: &Policy, index: usize) -> u64 {
+        let limit = &policy.limits()[index];
         let of_route = |(name, traffic): (&String, &RouteTraffic)| {
-            let &(_, weight) = rules.route(name).limits.iter().find(|(it, _)| *it == index)?;
+            let &(_, weight) = policy.route(name).limits.iter().find(|(it, _)| *it == index)?;
             let all = traffic.collections.iter();
             let call = all.fold(Call::new(name), |call, (it, ops)| call.with_collection(it, *ops));
             let times = if limit.unit == Unit::Calls { traffic.calls } else { 1 };
@@ -234,7 +234,7 @@ fn add_cost(total: &mut Cost, cost: Cost, times: u64) {
 
 #[cfg(test)]
 mod tests {
-    use didbot_serve::write_meter::config::Settings;
+    use didbot_serve::write_meter::Config;
 
     use super::*;
     use crate::journal::tests::{admitted, refused};
@@ -307,11 +307,11 @@ mod tests {
     fn traffic_is_counted_as_a_shared_bucket_counts_it() {
         let config = "[buckets.relay]\nshared = true\nunit = 'calls'\nper_hour = 9\nburst = 9
                       routes = ['createRecord', 'putRecord']\nweights = { putRecord = 3 }";
-        let rules = Settings::new(&config.parse().unwrap()).unwrap().rules;
+        let policy = config.parse::<Config>().unwrap().policy().unwrap();
         let mut traffic = Traffic::default();
         for (route, count) in [("createRecord", 1), ("putRecord", 2), ("uploadBlob", 50)] {
             traffic.add(&Call::new(route), Cost { ops: 1, bytes: 9 }, count);
         }
-        assert_eq!((traffic.calls(), traffic.amount(&rules, 0)), (53, 7));
+        assert_eq!((traffic.calls(), traffic.amount(&policy, didbot_budget::NAMED)), (53, 7));
     }
 }

@@ -2,7 +2,8 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use didbot_serve::write_meter::{Config, config::Settings};
+use didbot_budget::Policy;
+use didbot_serve::write_meter::Config;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{census::Census, handles::Handles, history::History};
@@ -13,7 +14,7 @@ use crate::{journal::Journal, pds::Client, proxy::Shared};
 pub(crate) struct Current {
     pub(crate) shared: Arc<Shared>,
     pub(crate) config: Arc<Config>,
-    pub(crate) settings: Arc<Settings>,
+    pub(crate) policy: Arc<Policy>,
     pub(crate) upstream: Arc<Client>,
     /// Why the last reload failed, if it did. The file is then not what the proxy runs on.
     pub(crate) reload_error: Option<String>,

@@ -1,7 +1,6 @@
 //! Settings that suit some host, but not a PDS or the proxy in front of one.
 
-use didbot_budget::{Findings, Route, Rules};
-use didbot_serve::write_meter::config::Settings;
+use didbot_budget::{Findings, Policy, Route};
 
 use crate::pds::identity::APP_SCOPE;
 
@@ -21,16 +20,16 @@ const WITHOUT_ACCOUNT: [&str; 11] = [
 ];
 
 /// Unless the config is known to be the proxy's, it is warned only of what looks meant for a PDS.
-pub(crate) fn warnings(settings: &Settings, is_for_proxy: bool) -> Findings {
-    let (rules, mut warnings) = (&settings.rules, Findings::default());
-    if !rules.spec().builtin_routes {
+pub(crate) fn warnings(policy: &Policy, is_for_proxy: bool) -> Findings {
+    let mut warnings = Findings::default();
+    if !policy.options().builtin_routes {
         if !is_for_proxy {
             return warnings;
         }
         let message = "false, so the PDS's own writes are not metered; remove this key";
         warnings.add("meter.builtin_routes", message);
     }
-    for account in settings.accounts.keys().filter(|it| !is_did(it)) {
+    for account in policy.plans().accounts.keys().filter(|it| !is_did(it)) {
         let is_handle =
             account.contains('.') && !account.trim_start_matches('@').contains([':', '@']);
         if is_for_proxy || is_handle || account.to_ascii_lowercase().contains("did:") {
@@ -40,7 +39,7 @@ pub(crate) fn warnings(settings: &Settings, is_for_proxy: bool) -> Findings {
             warnings.add(format_args!("accounts.{account:?}"), message);
         }
     }
-    for (name, route) in &rules.spec().routes {
+    for route @ Route { name, .. } in policy.declared_routes() {
         let fault = match &route.path {
             Some(path) if route.method() == "POST" => path_fault(path, is_for_proxy),
             None if is_for_proxy => Some(
@@ -53,7 +52,7 @@ pub(crate) fn warnings(settings: &Settings, is_for_proxy: bool) -> Findings {
         }
     }
     if is_for_proxy {
-        unset_scopes(rules, &mut warnings);
+        unset_scopes(policy, &mut warnings);
     }
     warnings
 }
@@ -96,10 +95,10 @@ fn path_fault(path: &str, is_for_proxy: bool) -> Option<String> {
 }
 
 /// The proxy has no code of the host's, so it is known which scopes a call can have.
-fn unset_scopes(rules: &Rules, warnings: &mut Findings) {
+fn unset_scopes(policy: &Policy, warnings: &mut Findings) {
     let mut check = |key: String, scope: Option<&str>, spends: &dyn Fn(&Route) -> bool| {
         let Some(scope) = scope.filter(|it| *it != APP_SCOPE) else { return };
-        let mut routes = rules.routes().iter().filter(|route| spends(route));
+        let mut routes = policy.routes().iter().filter(|route| spends(route));
         if !routes.any(|route| route.scopes.iter().any(|it| it.name == scope)) {
             let message = format_args!(
                 "the proxy gives none of its calls the scope {scope:?}; write {APP_SCOPE:?} for each \
@@ -108,8 +107,8 @@ fn unset_scopes(rules: &Rules, warnings: &mut Findings) {
             warnings.add(format_args!("{key}.scope"), message);
         }
     };
-    check("calls".into(), rules.spec().calls.scope.as_deref(), &|_| true);
-    for (index, limit) in rules.limits().iter().enumerate() {
+    check("calls".into(), policy.options().calls.scope.as_deref(), &|_| true);
+    for (index, limit) in policy.limits().iter().enumerate() {
         let spends = |route: &Route| route.limits.iter().any(|it| it.0 == index);
         check(limit.key(), limit.scope.as_deref(), &spends);
     }

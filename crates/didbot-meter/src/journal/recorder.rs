@@ -83,7 +83,7 @@ impl Recorder {
         let builder = WriteMeter::builder(config).on_decision(move |it| recorder.record(it));
         let timeline = self.journal.timeline;
 
-        let meter = if config.sections().store.is_some() {
+        let meter = if config.store.is_some() {
             if let Some(visit) = visit {
                 self.journal.read(|reader| reader.records(timeline.now(), visit));
             }

@@ -40,7 +40,7 @@ impl Shared {
             SecretSource::Env(name) => Secret::from_env(name)?,
             SecretSource::File(path) => Secret::from_file(path)?,
         }));
-        let largest = setup.settings.plan(&setup.settings.writes).largest_request_bytes;
+        let largest = setup.policy.largest_body();
         Ok(Self {
             read_layer: meter.layer().authenticate::<SignedIn, _>(Arc::clone(&identity)),
             meter,
@@ -51,7 +51,7 @@ impl Shared {
             bypass_key: setup.bypass_key_env.as_deref().map(BypassKey::from_env).transpose()?,
             upstream: setup.upstream.clone(),
             upstream_timeout: setup.upstream_timeout,
-            max_blob_bytes: setup.settings.rules.spec().limits.max_blob_bytes.unwrap_or(u64::MAX),
+            max_blob_bytes: setup.policy.options().max_blob_bytes.unwrap_or(u64::MAX),
         })
     }
 

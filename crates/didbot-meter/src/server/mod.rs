@@ -53,7 +53,7 @@ async fn serve(source: Source) -> anyhow::Result<()> {
     // Until it has a handler, SIGHUP ends the process.
     let hangup = signal(SignalKind::hangup())?;
     let setup = source.read()?;
-    let section = setup.config.sections().proxy.clone();
+    let section = setup.config.proxy.clone();
     let threads = available_parallelism().map_or(1, NonZeroUsize::get).min(MAX_WORKERS);
     // Callers wait in the backlog while the journal is read.
     let listener = Listener::bind(setup.listen, max_connections(&setup, threads)?)?;
@@ -111,7 +111,7 @@ async fn serve(source: Source) -> anyhow::Result<()> {
     };
     tokio::spawn(Arc::new(reloader).run(hangup, reload_requests));
 
-    let longest_write = setup.settings.body_timeout.saturating_add(setup.upstream_timeout);
+    let longest_write = setup.config.limits.body_timeout.0.saturating_add(setup.upstream_timeout);
     let result = accept_until_stopped(listener, &workers, signals, longest_write).await;
     journal.close();
     result

@@ -29,7 +29,7 @@ impl Source {
     pub(super) fn read(&self) -> Result<Setup, ConfigError> {
         let config = self.file.as_ref().map_or_else(|| STOCK_PDS.parse(), Config::load)?;
         let setup = Setup::new(config, self.flags.clone())?;
-        let of_pds = pds_warnings::warnings(&setup.settings, true);
+        let of_pds = pds_warnings::warnings(&setup.policy, true);
         let warnings = [of_pds, setup.blob_limit_warnings(), setup.keep_warnings()];
         for warning in warnings.into_iter().flat_map(|it| it.0) {
             tracing::warn!("{warning}");
@@ -40,11 +40,11 @@ impl Source {
 
 pub(super) fn assemble(setup: &Setup, meter: RecordedMeter) -> anyhow::Result<Current> {
     let shared = Arc::new(Shared::new(setup, meter)?);
-    let (settings, upstream) = (Arc::new(setup.settings.clone()), Arc::new(shared.connect()));
+    let (policy, upstream) = (setup.policy.clone(), Arc::new(shared.connect()));
     Ok(Current {
         shared,
         config: Arc::new(setup.config.clone()),
-        settings,
+        policy,
         upstream,
         reload_error: None,
     })
@@ -95,7 +95,7 @@ impl Reloader {
         let enforced = current.shared.meter.is_enforced();
         self.current.send_replace(current);
 
-        let (old, new) = (&self.started_with, &setup.config.sections().proxy);
+        let (old, new) = (&self.started_with, &setup.config.proxy);
         let changes = [
             ("listen", old.listen != new.listen && self.source.flags.listen.is_none()),
             ("admin_listen", old.admin_listen != new.admin_listen),

@@ -72,7 +72,7 @@ impl Origin {
     pub(super) async fn refresh(&self, request: &Request, extensions: &Extensions, next: Next<'_>) {
         let is_metered = || {
             let (method, path) = (request.method().as_str(), request.url().path());
-            self.metered.budget().rules().find(method, path).is_some()
+            self.metered.budget().policy().find(method, path).is_some()
         };
         let mut last_fetch = self.last_fetch.lock().await;
         let is_due = last_fetch.as_ref().is_none_or(|&Fetch { at, was_metered, failures }| {

@@ -18,7 +18,7 @@ pub(super) async fn price(budget: &Budget, request: &mut Request) -> Result<Opti
     let Some(call) = budget.route(request.method().as_str(), request.url().path()) else {
         return Ok(None);
     };
-    let route = budget.rules().route(call.name());
+    let route = budget.policy().route(call.name());
     let declared =
         request.headers().get(CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
     let (Some(max_bytes), Some(body)) = (route.max_bytes, request.body_mut()) else {

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use didbot_budget::{Budget, Call, Figures, Limit, Micros, Rate, Spec, Unit, name};
+use didbot_budget::{
+    BYTES, Budget, Call, Figures, Limit, Micros, NAMED, OPS, Oversize, Rate, Unit, name,
+};
 
 use crate::error::PaceError;
 
@@ -71,7 +73,7 @@ impl Key {
 impl LimitId {
     /// The limits whose `remaining` a budget can tell.
     pub(super) fn with_remaining(budget: &Budget) -> impl Iterator<Item = Self> {
-        let named = (0..budget.rules().limits().len()).map(Self::Named);
+        let named = (NAMED..budget.policy().limits().len()).map(Self::Named);
         let all = named.chain([Self::Ops, Self::Bytes]);
         all.filter(|limit| limit.remaining(budget).is_some())
     }
@@ -79,7 +81,7 @@ impl LimitId {
     /// The name that its refusals and errors carry.
     pub(super) fn name(self, budget: &Budget) -> &str {
         match self {
-            Self::Named(index) => &budget.rules().limits()[index].name,
+            Self::Named(index) => &budget.policy().limits()[index].name,
             Self::Headers => "RateLimit",
             Self::Calls => name::CALLS,
             Self::InFlight => name::IN_FLIGHT,
@@ -90,25 +92,28 @@ impl LimitId {
 
     /// How it is counted, or `None` if it does not bind this account.
     pub(super) fn rule(self, budget: &Budget) -> Option<Rule> {
-        let rules = budget.rules();
+        let policy = budget.policy();
         let binds = budget.is_enforced() && !budget.is_exempt();
         let own = match self {
             Self::Headers => {
                 let has_budget = budget.ops().or(budget.bytes()).is_some()
                     || budget.is_exempt()
-                    || *rules.spec() != Spec::default();
+                    || policy.limits().len() > NAMED
+                    || !policy.declared_routes().is_empty()
+                    || policy.options().calls.is_on()
+                    || budget.max_body_bytes().is_some();
                 return Some(Rule::Headers { has_budget });
             }
             Self::InFlight => {
-                return Some(Rule::InFlight(rules.spec().calls.in_flight.filter(|_| binds)));
+                return Some(Rule::InFlight(policy.options().calls.in_flight.filter(|_| binds)));
             }
-            Self::Named(index) => match Rule::of(&rules.limits()[index]) {
+            Self::Named(index) => match Rule::of(&policy.limits()[index]) {
                 shared @ Rule::Shared(_) => return budget.is_enforced().then_some(shared),
                 own => own,
             },
-            Self::Calls => Rule::Bucket(rules.calls_rate()?),
-            Self::Ops => Rule::Bucket(budget.ops()?.rate()),
-            Self::Bytes => Rule::Bucket(budget.bytes()?.rate()),
+            Self::Calls => Rule::Bucket(policy.options().calls.rate()?),
+            Self::Ops => Rule::Bucket(policy.plans().defaults.figures[OPS]?.rate()?),
+            Self::Bytes => Rule::Bucket(policy.plans().defaults.figures[BYTES]?.rate()?),
         };
         binds.then_some(own)
     }
@@ -116,7 +121,7 @@ impl LimitId {
     /// What `budget` says is left of it.
     pub(super) fn remaining(self, budget: &Budget) -> Option<u64> {
         match self {
-            Self::Named(index) => budget.remaining(index),
+            Self::Named(index) => budget.remaining(&budget.policy().limits()[index]),
             Self::Ops => budget.ops()?.remaining(),
             Self::Bytes => budget.bytes()?.remaining(),
             Self::Headers | Self::Calls | Self::InFlight => None,
@@ -126,10 +131,11 @@ impl LimitId {
     /// The limit in the budget `new` that has the same name, unit and scope as this one in `old`.
     pub(super) fn translate(self, old: &Budget, new: &Budget) -> Option<Self> {
         let Self::Named(index) = self else { return Some(self) };
-        let old = &old.rules().limits()[index];
-        let is_same =
-            |new: &Limit| (&new.name, new.unit, &new.scope) == (&old.name, old.unit, &old.scope);
-        new.rules().limits().iter().position(is_same).map(Self::Named)
+        let old = &old.policy().limits()[index];
+        let is_same = |new: &Arc<Limit>| {
+            (&new.name, new.unit, &new.scope) == (&old.name, old.unit, &old.scope)
+        };
+        new.policy().limits().iter().position(is_same).map(Self::Named)
     }
 }
 
@@ -152,26 +158,27 @@ impl Rule {
 /// few calls spend therefore come first, and ops and bytes last. Every call has an in-flight
 /// charge, even with no cap, because that counter also sets the pace after a refusal.
 pub(super) fn charges(budget: &Budget, call: &Call, headers: Option<&Charge>) -> Vec<Charge> {
-    let rules = budget.rules();
-    let route = rules.route(call.name());
+    let policy = budget.policy();
+    let route = policy.route(call.name());
     let cost = route.cost(call);
     let value = |scope: &str| call.scope(scope).map(Arc::<[u8]>::from);
     let charge = |limit, scope, amount| Charge { key: Key { limit, scope }, amount };
 
     let mut named = route.limits.clone();
+    named.retain(|&(index, _)| index >= NAMED);
     named.sort_by_key(|&(index, _)| {
-        let limit = &rules.limits()[index];
+        let limit = &policy.limits()[index];
         (limit.collections.is_empty(), limit.scope.is_none(), limit.is_shared)
     });
     let named = named.into_iter().filter_map(|(index, weight)| {
-        let limit = &rules.limits()[index];
+        let limit = &policy.limits()[index];
         let scope = match &limit.scope {
             Some(scope) => Some(value(scope)?),
             None => None,
         };
         Some(charge(LimitId::Named(index), scope, limit.amount(weight, call, cost)))
     });
-    let calls_scope = rules.spec().calls.scope.as_deref().and_then(value);
+    let calls_scope = policy.options().calls.scope.as_deref().and_then(value);
     (headers.cloned().into_iter())
         .chain(named)
         .chain([
@@ -195,14 +202,20 @@ pub(crate) fn checked_charges(
             Some(Rule::Bucket(rate)) => rate.burst,
             _ => u64::MAX,
         };
-        let cost = budget.rules().route(call.name()).price(call);
-        let cost = cost.and_then(|cost| cost.within(burst(LimitId::Ops), burst(LimitId::Bytes)));
-        cost.map_err(PaceError::oversize)?;
+        let cost = budget.policy().route(call.name()).price(call);
+        let cost = cost.map_err(PaceError::oversize)?;
+        for (unit, cost, limit) in
+            [(Unit::Ops, cost.ops, LimitId::Ops), (Unit::Bytes, cost.bytes, LimitId::Bytes)]
+        {
+            if cost > burst(limit) {
+                return Err(PaceError::oversize(Oversize { unit, cost, max: burst(limit) }));
+            }
+        }
     }
     let charges = charges(budget, call, headers);
     for &Charge { ref key, amount } in &charges {
         if let LimitId::Named(index) = key.limit
-            && let limit = &budget.rules().limits()[index]
+            && let limit = &budget.policy().limits()[index]
             && amount > limit.figures.capacity()
         {
             return Err(PaceError::over_capacity(limit, amount));

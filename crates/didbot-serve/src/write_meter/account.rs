@@ -1,11 +1,12 @@
 use std::{
     fmt,
     hash::{Hash, Hasher},
+    net::IpAddr,
     str::FromStr,
     sync::Arc,
 };
 
-use crate::write_meter::config::MAX_ACCOUNT_BYTES;
+use super::config::{MAX_ACCOUNT_BYTES, PlanSection};
 use arrayvec::ArrayString;
 use compact_str::CompactString;
 
@@ -39,7 +40,9 @@ pub struct Account {
 #[derive(Clone, Default)]
 struct Details {
     plan: Option<CompactString>,
+    limits: Option<Box<PlanSection>>,
     scopes: Vec<(CompactString, Box<[u8]>)>,
+    address: Option<IpAddr>,
 }
 
 /// The length picks the variant, so equal texts are equal values.
@@ -50,7 +53,42 @@ enum Text {
     Shared(Arc<str>),
 }
 
+impl Text {
+    #[inline]
+    fn new(text: &str) -> Self {
+        ArrayString::from(text).map_or_else(|_| Self::Shared(text.into()), Self::Inline)
+    }
+}
+
 impl Account {
+    /// The payer for a caller that has no account. It has the figures of `[plans.anonymous]`.
+    ///
+    /// Its text is the address, but it never equals an account that was made from text.
+    ///
+    /// ```
+    /// # use didbot_serve::write_meter::Account;
+    /// let caller = Account::from_address("203.0.113.7".parse()?);
+    /// assert_ne!(caller, "203.0.113.7".parse()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn from_address(address: IpAddr) -> Self {
+        let address = address.to_canonical();
+        let details = Details { address: Some(address), ..Details::default() };
+        Self { text: Text::new(&address.to_string()), details: Some(details.into()) }
+    }
+
+    /// The address that it was [made from](Self::from_address).
+    #[inline]
+    pub fn address(&self) -> Option<IpAddr> {
+        self.details.as_ref()?.address
+    }
+
+    /// Whether it is only its text.
+    #[inline]
+    pub(super) fn is_plain(&self) -> bool {
+        self.details.is_none()
+    }
+
     /// Its text.
     #[inline]
     pub fn as_str(&self) -> &str {
@@ -68,6 +106,28 @@ impl Account {
     pub fn with_plan(mut self, plan: impl AsRef<str>) -> Self {
         Arc::make_mut(self.details.get_or_insert_default()).plan = Some(plan.as_ref().into());
         self
+    }
+
+    /// Gives it figures of its own, such as those that your database has for it.
+    ///
+    /// ```
+    /// # use didbot_serve::write_meter::{Account, WritesSection};
+    /// let limits = WritesSection { ops_per_hour: Some(750), ..Default::default() };
+    /// let account = "org:42".parse::<Account>()?.with_limits(limits);
+    /// # Ok::<(), didbot_serve::write_meter::AccountError>(())
+    /// ```
+    ///
+    /// A [`PlanSection`] can also hold figures for named limits. They beat the account's plan, and
+    /// the config's `[accounts]` beats them. A burst, a limit or a refill of 0 closes that limit.
+    /// A figure that is too large to count exactly is lowered.
+    #[must_use]
+    pub fn with_limits(mut self, limits: impl Into<PlanSection>) -> Self {
+        Arc::make_mut(self.details.get_or_insert_default()).limits = Some(Box::new(limits.into()));
+        self
+    }
+
+    pub(super) fn limits(&self) -> Option<&PlanSection> {
+        self.details.as_ref()?.limits.as_deref()
     }
 
     /// Sets its value for the scope `name`, such as the API key that a request came with.
@@ -96,7 +156,7 @@ impl Account {
 
 impl PartialEq for Account {
     fn eq(&self, other: &Self) -> bool {
-        self.text == other.text
+        self.text == other.text && self.address() == other.address()
     }
 }
 
@@ -116,8 +176,7 @@ impl FromStr for Account {
         if !(1..=MAX_ACCOUNT_BYTES).contains(&text.len()) {
             return Err(AccountError { bytes: text.len() });
         }
-        let text = ArrayString::from(text).map_or_else(|_| Text::Shared(text.into()), Text::Inline);
-        Ok(Self { text, details: None })
+        Ok(Self { text: Text::new(text), details: None })
     }
 }
 

@@ -13,18 +13,18 @@ use std::{
 };
 
 use super::{
-    key::{Key, Prehashed},
     refusal::{Cause, Exceeded},
     sync::lock,
+    table::{Key, Prehashed},
 };
 
 /// A body up to this size counts towards the total, but is never refused for it.
 const SMALL_BODY_BYTES: u64 = 64 * 1024;
 
+#[derive(Default)]
 pub(super) struct Buffers {
     of_accounts: Mutex<HashMap<Key, u64, Prehashed>>,
     total: Arc<AtomicU64>,
-    max_total: u64,
 }
 
 /// The bytes of a body that is being read. They count for both bounds.
@@ -32,6 +32,7 @@ pub(super) struct Reservation<'a> {
     buffers: &'a Buffers,
     account: Key,
     max_for_account: u64,
+    max_total: u64,
     of_account: u64,
     of_total: Buffered,
 }
@@ -43,20 +44,18 @@ pub(super) struct Buffered {
 }
 
 impl Buffers {
-    pub(super) fn new(max_total: u64) -> Self {
-        Self { of_accounts: Mutex::default(), total: Arc::default(), max_total }
-    }
-
     /// `max_for_account` is `None` for an exempt account.
     pub(super) fn reservation(
         &self,
         account: Key,
         max_for_account: Option<u64>,
+        max_total: u64,
     ) -> Reservation<'_> {
         Reservation {
             buffers: self,
             account,
             max_for_account: max_for_account.unwrap_or(u64::MAX),
+            max_total,
             of_account: 0,
             of_total: self.nothing_buffered(),
         }
@@ -77,8 +76,9 @@ impl Reservation<'_> {
             let exceeded = Exceeded::in_flight(self.max_for_account);
             return Err(Cause::Exceeded(Exceeded { cost: more, left, ..exceeded }));
         }
-        let Buffers { total, max_total, .. } = self.buffers;
-        if self.of_account + more > SMALL_BODY_BYTES && total.load(Relaxed) + more > *max_total {
+        let total = &self.buffers.total;
+        if self.of_account + more > SMALL_BODY_BYTES && total.load(Relaxed) + more > self.max_total
+        {
             return Err(Cause::BuffersFull);
         }
         total.fetch_add(more, Relaxed);

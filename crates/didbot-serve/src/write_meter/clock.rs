@@ -4,7 +4,7 @@ use std::{
     fmt,
     panic::{RefUnwindSafe, UnwindSafe},
     sync::{Arc, Mutex},
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use didbot_budget::Micros;
@@ -16,7 +16,10 @@ use super::sync::lock;
 /// Make one from a [`ManualClock`], or with [`Clock::tokio`] or [`Clock::from_fn`]. Whichever it is,
 /// `body_timeout` runs on tokio's clock.
 #[derive(Clone)]
-pub struct Clock(Source);
+pub struct Clock {
+    source: Source,
+    wall_time: Arc<dyn Fn() -> SystemTime + Send + Sync>,
+}
 
 #[derive(Clone)]
 enum Source {
@@ -26,8 +29,8 @@ enum Source {
 }
 
 // `Clock` promises these. It has no state of its own that a function's panic could leave broken.
-impl UnwindSafe for Source {}
-impl RefUnwindSafe for Source {}
+impl UnwindSafe for Clock {}
+impl RefUnwindSafe for Clock {}
 
 impl Clock {
     /// Follows tokio's clock, so that the meter is paused and advanced with it.
@@ -38,7 +41,7 @@ impl Clock {
     /// # Ok::<(), didbot_serve::write_meter::ConfigError>(())
     /// ```
     pub fn tokio() -> Self {
-        Self(Source::Tokio { start: tokio::time::Instant::now() })
+        Self::dated_now(Source::Tokio { start: tokio::time::Instant::now() })
     }
 
     /// Asks `elapsed` for the time since any fixed moment. It must be quick, and never go back.
@@ -49,18 +52,52 @@ impl Clock {
     /// let sixty_times_as_fast = Clock::from_fn(move || start.elapsed() * 60);
     /// ```
     pub fn from_fn(elapsed: impl Fn() -> Duration + Send + Sync + 'static) -> Self {
-        Self(Source::Function(Arc::new(elapsed)))
+        Self::dated_now(Source::Function(Arc::new(elapsed)))
+    }
+
+    /// Asks `now` for the date and time, by which an account's `until` ends.
+    ///
+    /// Without this, the date starts as the system's and moves with this clock.
+    ///
+    /// ```
+    /// # use didbot_serve::write_meter::{Clock, ManualClock};
+    /// let clock = ManualClock::new();
+    /// let in_1970 = Clock::from(clock.clone())
+    ///     .with_wall_time(move || std::time::UNIX_EPOCH + clock.elapsed());
+    /// ```
+    #[must_use]
+    pub fn with_wall_time(self, now: impl Fn() -> SystemTime + Send + Sync + 'static) -> Self {
+        Self { wall_time: Arc::new(now), ..self }
+    }
+
+    fn dated_now(source: Source) -> Self {
+        let (date, start, moving) = (SystemTime::now(), source.now(), source.clone());
+        let wall_time = move || date + Duration::from_micros(moving.now().saturating_sub(start));
+        Self { source, wall_time: Arc::new(wall_time) }
     }
 
     /// The system's monotonic clock. A raw processor counter would be quicker to read, but it can
     /// go back, and then nothing refills.
     #[expect(clippy::disallowed_methods, reason = "this is the meter's clock")]
     pub(super) fn monotonic() -> Self {
-        Self(Source::Monotonic { start: Instant::now() })
+        let source = Source::Monotonic { start: Instant::now() };
+        Self { source, wall_time: Arc::new(SystemTime::now) }
     }
 
+    #[inline]
     pub(super) fn now(&self) -> Micros {
-        let elapsed = match &self.0 {
+        self.source.now()
+    }
+
+    pub(super) fn wall_time(&self) -> SystemTime {
+        (self.wall_time)()
+    }
+}
+
+impl Source {
+    #[inline]
+    fn now(&self) -> Micros {
+        let elapsed = match self {
             Source::Monotonic { start } => start.elapsed(),
             Source::Tokio { start } => start.elapsed(),
             Source::Function(elapsed) => elapsed(),
@@ -120,7 +157,7 @@ mod tests {
     #[expect(clippy::disallowed_methods, reason = "it is compared with the system's clock")]
     fn the_default_clock_reads_the_systems_monotonic_time() {
         let clock = Clock::monotonic();
-        let Source::Monotonic { start } = clock.0 else { panic!("{clock:?}") };
+        let Source::Monotonic { start } = clock.source else { panic!("{clock:?}") };
         let micros = || Instant::now().duration_since(start).as_micros() as Micros;
         let readings = Vec::from_iter((0..10_000).flat_map(|_| [micros(), clock.now()]));
         assert!(readings.is_sorted() && readings[0] < readings[19_999]);

@@ -1,78 +1,224 @@
 //! The decision: a call passes `[calls]`, is resolved into charges, and a store reserves them.
 
-use didbot_budget::{Call, Route};
+use std::{
+    borrow::Cow,
+    net::IpAddr,
+    sync::{
+        Arc, Once,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use arc_swap::{ArcSwap, Guard};
+use didbot_budget::{Call, Findings, Limit, NAMED, Plan, Plans, Policy, Route};
+use elsa::sync::FrozenMap;
 
 use super::{
     account::Account,
+    buffers::Buffers,
     calls::{CallLimiter, InFlight},
-    observe::Observer,
+    charge::{Charges, Identity, Payer, check_size},
+    clock::Clock,
+    config::{self, AddressesSection, Config, ConfigError, Mode},
+    observe::{Decision, Hook, Metrics, Observer},
     permit::Permit,
-    policy::{Charges, Payer, Policy, check_size},
     refusal::{Cause, Exceeded, Refusal},
     store::Store,
+    table::{Key, Secret},
 };
 
+static METERS_BUILT: AtomicU64 = AtomicU64::new(0);
+
+/// All of a meter. A reload replaces `active`, and keeps the rest.
 pub(super) struct Decider {
-    pub(super) policy: Policy,
-    pub(super) calls: Option<CallLimiter>,
+    /// No two meters of one process have the same.
+    pub(super) id: u64,
+    active: ArcSwap<Active>,
+    secret: Secret,
+    clock: Clock,
+    calls: CallLimiter,
     pub(super) store: Store,
+    pub(super) buffers: Buffers,
     pub(super) observer: Observer,
-    pub(super) is_enforced: bool,
+    /// The names that `WriteMeter::route` has lent out, which must outlive their config.
+    pub(super) route_names: FrozenMap<Arc<str>, Arc<str>>,
 }
 
-/// A call that has spent from `[calls]`. Its cost may not be known until its body is read.
-pub(super) struct Attempt<'a> {
-    pub(super) payer: Payer<'a>,
-    route: &'a Route,
-    in_flight: Option<InFlight>,
-    /// A limit that has refused it already. The store is still asked, as it may have a longer wait.
-    pub(super) exceeded: Option<Exceeded>,
+/// The config in force, and what follows from it. A call is decided by one from start to end.
+pub(super) struct Active {
+    pub(super) config: Config,
+    pub(super) policy: Arc<Policy>,
+    /// `[addresses]`, set or not.
+    pub(super) addresses: AddressesSection,
+    pub(super) largest_body: u64,
+    metrics: Metrics,
+    // Mistakes in the host's code, each of which is logged once.
+    unknown_plan: Once,
+    unknown_limit: Once,
+    missing_scopes: Box<[Once]>,
+}
+
+impl Active {
+    fn new(config: Config) -> Result<Self, ConfigError> {
+        let policy = config.policy()?;
+        for warning in config.warnings(&policy).0 {
+            tracing::warn!("{warning}");
+        }
+        Ok(Self {
+            addresses: config.addresses.clone().unwrap_or_default(),
+            largest_body: policy.largest_body(),
+            metrics: Metrics::new(&policy, config.meter.mode == Mode::Enforce),
+            unknown_plan: Once::new(),
+            unknown_limit: Once::new(),
+            missing_scopes: policy.limits().iter().map(|_| Once::new()).collect(),
+            policy: policy.into(),
+            config,
+        })
+    }
+
+    #[inline]
+    pub(super) fn is_enforced(&self) -> bool {
+        self.config.meter.mode == Mode::Enforce
+    }
+
+    /// The figures of an account that has a plan, figures or an address from the host's code.
+    fn plan_from_code<'a>(&'a self, account: &Account, clock: &Clock) -> Cow<'a, Plan> {
+        let (plans, limits) = (self.policy.plans(), self.policy.limits());
+        if let Some(plan) = account.plan().filter(|plan| !plans.named.contains_key(*plan)) {
+            self.unknown_plan.call_once(|| {
+                tracing::warn!(
+                    plan,
+                    "an account has a plan that is not in [plans], so the defaults apply to it. \
+                     This is said once, for the first such plan"
+                );
+            });
+        }
+        let mut findings = Findings::default();
+        let changes =
+            account.limits().map(|own| config::changes("with_limits", own, limits, &mut findings));
+        if let Some(finding) = findings.0.first() {
+            self.unknown_limit.call_once(|| tracing::warn!("{finding}. This is said once"));
+        }
+        let changes = changes.unwrap_or_default();
+        let (own, name) = match account.address() {
+            Some(_) => (None, account.plan().or(Some(Plans::ANONYMOUS))),
+            None => (plans.account(account.as_str(), || clock.wall_time()), account.plan()),
+        };
+        let mut plan = plans.resolve(own, name, &changes);
+        if let Cow::Owned(plan) = &mut plan {
+            for index in changes.iter().map(|change| change.limit) {
+                plan.figures[index] =
+                    plan.figures[index].map(|own| config::clamp(&limits[index], own));
+            }
+        }
+        plan
+    }
+
+    /// A scope that comes from no path and from no account is most likely misspelt.
+    fn note_missing_scope(&self, limit: &Limit) {
+        self.missing_scopes[limit.index].call_once(|| {
+            let scope = limit.scope.as_deref().unwrap_or_default();
+            let has_it = |route: &Route| route.scopes.iter().any(|parameter| parameter.name == scope);
+            if !self.policy.routes().iter().any(|route| route.weight(limit).is_some() && has_it(route)) {
+                tracing::warn!(
+                    "{}.scope: a call did not spend this limit, as neither its route nor its account \
+                     has the scope {scope:?}. If it should have, correct the name, or give the \
+                     account that scope. This is said once",
+                    limit.key()
+                );
+            }
+        });
+    }
 }
 
 impl Decider {
+    /// With no `clock`, the time is the system's, or that of the store if there is one.
+    pub(super) fn new(
+        config: Config,
+        clock: Option<Clock>,
+        hook: Option<Hook>,
+    ) -> Result<Self, ConfigError> {
+        let (active, secret) = (Active::new(config)?, Secret::random());
+        let store =
+            Store::new(&active.policy, active.config.store.as_ref(), secret, clock.clone())?;
+        let clock = store.clock().clone();
+        Ok(Self {
+            id: METERS_BUILT.fetch_add(1, Relaxed),
+            active: ArcSwap::from_pointee(active),
+            secret,
+            calls: CallLimiter::new(secret, clock.clone()),
+            store,
+            buffers: Buffers::default(),
+            observer: Observer::new(hook, clock.clone()),
+            route_names: FrozenMap::new(),
+            clock,
+        })
+    }
+
+    /// The config in force. Take it once for each call.
+    #[inline]
+    pub(super) fn active(&self) -> Guard<Arc<Active>> {
+        self.active.load()
+    }
+
+    pub(super) fn reload(&self, config: &Config) -> Result<(), ConfigError> {
+        if config.store != self.active().config.store {
+            let message = "a change of this section needs a restart; restart, or change it back";
+            return Err(ConfigError::new("store", message));
+        }
+        self.active.store(Active::new(config.clone())?.into());
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn payer<'a>(&self, active: &'a Active, account: &'a Account) -> Payer<'a> {
+        let (policy, text) = (&*active.policy, account.as_str());
+        let plan = if account.is_plain() {
+            let own = policy.plans().account(text, || self.clock.wall_time());
+            Cow::Borrowed(own.map_or(&policy.plans().defaults, |own| &own.plan))
+        } else {
+            active.plan_from_code(account, &self.clock)
+        };
+        let (identity, key) = match account.address() {
+            None => (Identity::Account(text), self.secret.payer(text.as_bytes())),
+            Some(address) => self.address_payer(&active.addresses, address),
+        };
+        Payer { account, identity, key, policy, plan }
+    }
+
+    /// No address is ever evicted, since that would give it a fresh burst. New ones share a budget.
+    fn address_payer(
+        &self,
+        addresses: &AddressesSection,
+        address: IpAddr,
+    ) -> (Identity<'static>, Key) {
+        let identity = Identity::Address(addresses.payer(address));
+        let key = self.secret.payer(&identity.bytes()).of_address();
+        if self.store.has_room_for_address(key, addresses.max) {
+            return (identity, key);
+        }
+        (Identity::FurtherAddresses, self.secret.payer(&Identity::FurtherAddresses.bytes()))
+    }
+
     /// Spends one of the account's `[calls]`, whatever becomes of this call.
     #[inline]
     pub(super) fn begin<'a>(
         &'a self,
+        active: &'a Active,
         account: &'a Account,
         route: &'a Route,
         call: &Call,
     ) -> Attempt<'a> {
-        let payer = self.policy.payer(account);
-        match self.calls_of(&payer).map_or(Ok(None), |calls| calls.enter(&payer, call)) {
-            Ok(in_flight) => Attempt { payer, route, in_flight, exceeded: None },
-            Err(exceeded) => Attempt { payer, route, in_flight: None, exceeded: Some(exceeded) },
+        let payer = self.payer(active, account);
+        let mut attempt =
+            Attempt { decider: self, active, payer, route, in_flight: None, exceeded: None };
+        if CallLimiter::binds(&attempt.payer) {
+            match self.calls.enter(&attempt.payer, call) {
+                Ok(in_flight) => attempt.in_flight = in_flight,
+                Err(exceeded) => attempt.exceeded = Some(exceeded.into()),
+            }
         }
-    }
-
-    /// Checks that some wait could make the call fit, so that a hopeless body need not be read.
-    pub(super) fn check_size(&self, attempt: &Attempt<'_>, call: &Call) -> Result<(), Cause> {
-        let (Attempt { payer, route, .. }, mut charges) = (attempt, Charges::new());
-        self.policy.resolve(payer, route, call, &mut charges);
-        check_size(payer, route, call, &charges)
-    }
-
-    /// Reserves all the charges of a call, or finds the longest wait over all its limits.
-    pub(super) async fn reserve(
-        &self,
-        attempt: &mut Attempt<'_>,
-        call: &Call,
-    ) -> Result<Permit, Cause> {
-        let (payer, mut charges) = (&attempt.payer, Charges::new());
-        self.policy.resolve(payer, attempt.route, call, &mut charges);
-        check_size(payer, attempt.route, call, &charges)?;
-        let exceeded = match attempt.exceeded.take() {
-            None if charges.is_empty() => return Ok(Permit::free()),
-            None => match self.store.reserve(payer, &charges).await {
-                Ok(receipt) => return Ok(Permit::new(receipt, attempt.in_flight.take())),
-                Err(Cause::Exceeded(exceeded)) => exceeded,
-                Err(cause) => return Err(cause),
-            },
-            Some(exceeded) => exceeded.or_longer(self.store.check(payer, &charges).await),
-        };
-        // This attempt may have spent the last of `[calls]`, and the retry will need one too.
-        let next_call = self.calls_of(payer).and_then(|calls| calls.check(payer, call));
-        Err(Cause::Exceeded(exceeded.or_longer(next_call)))
+        attempt
     }
 
     /// Reports a decision to the hook, the log and the metrics. In shadow mode a refusal then
@@ -80,28 +226,85 @@ impl Decider {
     #[inline]
     pub(super) fn conclude(
         &self,
+        active: &Active,
         account: Option<&Account>,
         route: &Route,
         call: &Call,
         outcome: Result<Permit, Cause>,
     ) -> Result<Permit, Refusal> {
-        let outcome = outcome.map_err(Refusal);
-        self.observer.observe(account, route, call, outcome.as_ref().err());
-        if outcome.is_err() && !self.is_enforced { Ok(Permit::free()) } else { outcome }
+        let (outcome, is_enforced) = (outcome.map_err(Refusal), active.is_enforced());
+        let decision = Decision { account, call, refusal: outcome.as_ref().err(), is_enforced };
+        self.observer.observe(decision, route, &active.metrics);
+        if outcome.is_err() && !is_enforced { Ok(Permit::free()) } else { outcome }
     }
 
     /// Charges a call that was admitted earlier. Nothing can refuse it, and nobody hears of it.
     pub(super) fn restore(&self, account: &Account, call: &Call) -> Permit {
-        let (payer, mut charges) = (self.policy.payer(account), Charges::new());
-        self.policy.resolve(&payer, self.policy.rules.route(call.name()), call, &mut charges);
-        charges
-            .iter_mut()
-            .for_each(|charge| charge.amount = charge.amount.min(charge.limit.size()));
+        let active = self.active();
+        let (payer, route) = (self.payer(&active, account), active.policy.route(call.name()));
+        let mut charges = payer.charges(route, call, route.cost(call), |_| ());
+        for charge in &mut charges {
+            charge.amount = charge.amount.min(charge.figures.capacity());
+        }
         let receipt = (!charges.is_empty()).then(|| self.store.restore(&payer, &charges));
         receipt.flatten().map_or_else(Permit::free, |receipt| Permit::new(receipt, None))
     }
+}
 
-    fn calls_of(&self, payer: &Payer<'_>) -> Option<&CallLimiter> {
-        self.calls.as_ref().filter(|_| payer.plan.allowance.is_some())
+/// A call that has spent from `[calls]`. Its cost may not be known until its body is read.
+pub(super) struct Attempt<'a> {
+    decider: &'a Decider,
+    active: &'a Active,
+    pub(super) payer: Payer<'a>,
+    route: &'a Route,
+    in_flight: Option<InFlight>,
+    /// A limit that has refused it already. The store is still asked, as it may have a longer wait.
+    pub(super) exceeded: Option<Box<Exceeded>>,
+}
+
+impl<'a> Attempt<'a> {
+    /// Checks that some wait could make the call fit, so that a hopeless body need not be read.
+    pub(super) fn check_size(&self, call: &Call) -> Result<(), Cause> {
+        check_size(self.route, call, &self.charges(call))
+    }
+
+    /// Admits the usual call: one that spends only ops and bytes, in memory, and has room in both.
+    /// It does what [`reserve`](Self::reserve) would, in half the time. `None` means nothing was done.
+    #[inline]
+    pub(super) fn reserve_plain(&mut self, call: &Call) -> Option<Permit> {
+        if self.route.limits.len() != NAMED || self.exceeded.is_some() {
+            return None;
+        }
+        let (rates, cost) = (self.payer.rates()?, self.route.price(call).ok()?);
+        let receipt = self.decider.store.reserve_plain(self.payer.key, &rates, cost)?;
+        Some(Permit::new(receipt, self.in_flight.take()))
+    }
+
+    /// Reserves all the charges of a call, or finds the longest wait over all its limits.
+    pub(super) async fn reserve(&mut self, call: &Call) -> Result<Permit, Cause> {
+        let (Decider { store, calls, .. }, charges) = (self.decider, self.charges(call));
+        let payer = &self.payer;
+        check_size(self.route, call, &charges)?;
+        let exceeded = match self.exceeded.take() {
+            None if charges.is_empty() => return Ok(Permit::free()),
+            None => match store.reserve(payer, &charges).await {
+                Ok(receipt) => return Ok(Permit::new(receipt, self.in_flight.take())),
+                Err(Cause::Exceeded(exceeded)) => exceeded,
+                Err(cause) => return Err(cause),
+            },
+            Some(exceeded) => exceeded.or_longer(store.check(payer, &charges).await),
+        };
+        // This attempt may have spent the last of `[calls]`, and the retry will need one too.
+        let next_call = CallLimiter::binds(payer).then(|| calls.check(payer, call));
+        Err(Cause::Exceeded(exceeded.or_longer(next_call.flatten())))
+    }
+
+    fn charges<'b>(&self, call: &'b Call) -> Charges<'b>
+    where
+        'a: 'b,
+    {
+        let payer: &Payer<'b> = &self.payer;
+        let lacks_scope = |limit: &Limit| self.active.note_missing_scope(limit);
+        payer.charges(self.route, call, self.route.cost(call), lacks_scope)
     }
 }

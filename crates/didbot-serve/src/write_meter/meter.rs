@@ -1,14 +1,17 @@
-use std::{fmt, sync::Arc, time::Duration};
+//! The meter's public face, and its builder.
 
-use didbot_budget::{Budget, Call, HourlyBudget};
+use std::{fmt, sync::Arc};
+
+use didbot_budget::{Budget, Call, Limit, Policy};
 use http::Method;
 
 use super::{
     account::Account,
-    buffers::Buffers,
+    clock::Clock,
+    config::{Config, ConfigError},
     decide::Decider,
+    observe::{Decision, Hook},
     permit::Permit,
-    policy::{BYTES, NAMED, OPS, Plan},
     refusal::Refusal,
 };
 
@@ -25,20 +28,40 @@ use super::{
 /// # Ok::<(), didbot_serve::write_meter::ConfigError>(())
 /// ```
 #[derive(Clone)]
-pub struct WriteMeter(pub(super) Arc<Inner>);
-
-pub(super) struct Inner {
-    pub(super) decider: Decider,
-    // The rest is for the layer.
-    /// No two meters of one process have the same.
-    pub(super) id: u64,
-    pub(super) buffers: Buffers,
-    pub(super) body_timeout: Duration,
-    pub(super) largest_body_bytes: u64,
-    pub(super) has_atproto_headers: bool,
-}
+pub struct WriteMeter(pub(super) Arc<Decider>);
 
 impl WriteMeter {
+    /// A meter whose buckets are all full. Fails if the config does not pass the startup checks.
+    pub fn new(config: &Config) -> Result<Self, ConfigError> {
+        Self::builder(config).build()
+    }
+
+    /// Like [`new`](Self::new), for a meter with a clock or a hook of its own.
+    pub fn builder(config: &Config) -> WriteMeterBuilder {
+        WriteMeterBuilder { config: config.clone(), clock: None, hook: None }
+    }
+
+    /// Decides by `config` from now on. A config that fails its checks changes nothing.
+    ///
+    /// ```
+    /// # use didbot_serve::write_meter::{Config, WriteMeter};
+    /// # let meter = WriteMeter::new(&Config::default())?;
+    /// meter.reload(&"writes.ops_per_hour = 7_200".parse()?)?;
+    /// # Ok::<(), didbot_serve::write_meter::ConfigError>(())
+    /// ```
+    ///
+    /// What was spent of a limit stays spent, for as long as the limit keeps its name and its unit.
+    /// A new limit starts unspent. The calls in flight and the bodies in memory still count.
+    /// A change of `[store]` is an error, because it needs a restart.
+    pub fn reload(&self, config: &Config) -> Result<(), ConfigError> {
+        self.0.reload(config)
+    }
+
+    /// The routes, limits and plans that it decides by now.
+    pub fn policy(&self) -> Arc<Policy> {
+        self.0.active().policy.clone()
+    }
+
     /// Charges a call against every limit, as one step.
     ///
     /// In memory the future is ready at its first poll. In shadow mode the result is always `Ok`.
@@ -54,11 +77,14 @@ impl WriteMeter {
     /// # }
     /// ```
     pub async fn charge(&self, account: &Account, call: &Call) -> Result<Permit, Refusal> {
-        let decider = &self.0.decider;
-        let route = decider.policy.rules.route(call.name());
-        let mut attempt = decider.begin(account, route, call);
-        let outcome = decider.reserve(&mut attempt, call).await;
-        decider.conclude(Some(account), route, call, outcome)
+        let active = self.0.active();
+        let route = active.policy.route(call.name());
+        let mut attempt = self.0.begin(&active, account, route, call);
+        let outcome = match attempt.reserve_plain(call) {
+            Some(permit) => Ok(permit),
+            None => attempt.reserve(call).await,
+        };
+        self.0.conclude(&active, Some(account), route, call, outcome)
     }
 
     /// An account's own budget, with what is left of its limits. Asking costs it nothing.
@@ -71,14 +97,22 @@ impl WriteMeter {
     /// # Ok(()) }
     /// ```
     pub async fn budget(&self, account: &Account) -> Budget {
-        let Decider { policy, store, .. } = &self.0.decider;
-        let payer = policy.payer(account);
+        let active = self.0.active();
+        let payer = self.0.payer(&active, account);
         let charges = payer.own_limits();
-        let remaining = if charges.is_empty() { None } else { store.look(&payer, &charges).await };
-        self.told(payer.plan, |position| {
-            let index = charges.binary_search_by_key(&position, |charge| charge.limit.position);
-            remaining.as_ref()?.get(index.ok()?).copied()
+        let left =
+            if charges.is_empty() { None } else { self.0.store.look(&payer, &charges).await };
+        Budget::for_account(&active.policy, &payer.plan, active.is_enforced(), |limit: &Limit| {
+            let at = charges.binary_search_by_key(&limit.index, |charge| charge.limit.index);
+            left.as_ref()?.get(at.ok()?).copied()
         })
+    }
+
+    /// The budget that is told to a caller with no account. It has the default figures, no
+    /// `remaining`, and none of the config's routes.
+    pub fn default_budget(&self) -> Budget {
+        let active = self.0.active();
+        Budget::for_stranger(&active.policy, active.is_enforced())
     }
 
     /// Makes an account's own buckets and windows full again, for every value of its scopes.
@@ -93,8 +127,8 @@ impl WriteMeter {
     /// # }
     /// ```
     pub async fn reset(&self, account: &Account) -> bool {
-        let Decider { policy, store, .. } = &self.0.decider;
-        store.reset(&policy.payer(account)).await
+        let active = self.0.active();
+        self.0.store.reset(&self.0.payer(&active, account)).await
     }
 
     /// Charges a call that was admitted before this meter was built, so that budgets can outlive a
@@ -114,38 +148,22 @@ impl WriteMeter {
     /// It is never refused, and takes no bucket below empty. It spends nothing of `[calls]`, and the
     /// hook and the metrics do not hear of it. With `[store]` it does nothing.
     pub fn restore(&self, account: &Account, call: &Call) -> Permit {
-        self.0.decider.restore(account, call)
+        self.0.restore(account, call)
     }
 
-    /// The budget that is told to a caller with no account: the defaults, and no `remaining`.
-    pub fn default_budget(&self) -> Budget {
-        self.told(self.0.decider.policy.default_plan(), |_| None)
-    }
-
-    /// `remaining` tells what is left of the limit at a position.
-    fn told(&self, plan: &Plan, remaining: impl Fn(usize) -> Option<u64>) -> Budget {
-        let (rules, allowance) = (&self.0.decider.policy.rules, plan.allowance.as_ref());
-        let buckets = allowance.map(|it| {
-            [(OPS, it.ops), (BYTES, it.bytes)].map(|(position, rate)| {
-                let bucket = HourlyBudget::new(rate.refill, rate.burst);
-                remaining(position).map_or(bucket, |left| bucket.with_remaining(left))
-            })
-        });
-        let named = rules.limits().iter().enumerate().map(|(index, limit)| {
-            (allowance.map_or(limit.figures, |it| it.named[index]), remaining(NAMED + index))
-        });
-        let plan = allowance.and_then(|it| it.plan.clone());
-        Budget::for_account(rules, self.is_enforced(), plan, buckets, named)
-    }
-
-    /// The name of the route that meters a request, or `None` if the layer lets it pass untouched.
+    /// The name of the route that a request is charged as, or `None` if it is free.
+    ///
+    /// A write that matches none of the config's routes is charged as `(unlisted)`.
     pub fn route(&self, method: &Method, path: &str) -> Option<&str> {
-        self.0.decider.policy.rules.find(method.as_str(), path).map(|route| &*route.name)
+        let active = self.0.active();
+        let name = &active.policy.find(method.as_str(), path)?.name;
+        let names = &self.0.route_names;
+        names.get(&**name).or_else(|| Some(names.insert(name.clone(), name.clone())))
     }
 
     /// Whether it refuses calls. It does not in shadow mode.
     pub fn is_enforced(&self) -> bool {
-        self.0.decider.is_enforced
+        self.0.active().is_enforced()
     }
 
     /// Whether the shared store is taking writes, on all its nodes; `None` without `[store]`.
@@ -160,21 +178,69 @@ impl WriteMeter {
     /// # Ok::<(), didbot_serve::write_meter::ConfigError>(())
     /// ```
     pub fn is_store_up(&self) -> Option<bool> {
-        self.0.decider.store.is_up()
+        self.0.store.is_up()
     }
 
     /// The accounts whose buckets or windows this process holds. Idle ones are dropped during
     /// other calls.
     pub fn accounts_tracked(&self) -> usize {
-        self.0.decider.store.accounts()
+        self.0.store.accounts()
     }
 }
 
 impl fmt::Debug for WriteMeter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let active = self.0.active();
         f.debug_struct("WriteMeter")
-            .field("writes", &self.0.decider.policy.default_plan().allowance)
-            .field("is_enforced", &self.0.decider.is_enforced)
+            .field("writes", &active.config.writes)
+            .field("is_enforced", &active.is_enforced())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Builds a [`WriteMeter`] with what a config file cannot hold.
+///
+/// ```
+/// # use didbot_serve::write_meter::{Config, WriteMeter};
+/// let meter = WriteMeter::builder(&Config::default())
+///     .on_decision(|decision| {
+///         if let Some(refusal) = decision.refusal() {
+///             eprintln!("{:?}: {refusal}", decision.account());
+///         }
+///     })
+///     .build()?;
+/// # Ok::<(), didbot_serve::write_meter::ConfigError>(())
+/// ```
+#[must_use]
+pub struct WriteMeterBuilder {
+    config: Config,
+    clock: Option<Clock>,
+    hook: Option<Hook>,
+}
+
+impl WriteMeterBuilder {
+    /// Takes the time from a [`ManualClock`](super::ManualClock) or from [`Clock::tokio`].
+    pub fn clock(self, clock: impl Into<Clock>) -> Self {
+        Self { clock: Some(clock.into()), ..self }
+    }
+
+    /// Calls `hook` with each decision. It runs on the caller's task with no lock held, so it
+    /// should be quick.
+    pub fn on_decision(self, hook: impl Fn(&Decision<'_>) + Send + Sync + 'static) -> Self {
+        Self { hook: Some(Box::new(hook)), ..self }
+    }
+
+    /// Runs the startup checks, logs their warnings, and makes the meter.
+    pub fn build(self) -> Result<WriteMeter, ConfigError> {
+        Ok(WriteMeter(Arc::new(Decider::new(self.config, self.clock, self.hook)?)))
+    }
+}
+
+impl fmt::Debug for WriteMeterBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WriteMeterBuilder")
+            .field("config", &self.config)
+            .field("clock", &self.clock)
             .finish_non_exhaustive()
     }
 }

@@ -58,48 +58,41 @@
 // Each module uses only those below it.
 mod http;
 
-mod builder;
-
 mod meter;
 
-mod buffers;
 mod decide;
 
 mod permit;
 
+mod buffers;
 mod calls;
 mod store;
 
+mod charge;
 mod observe;
-mod policy;
-mod table;
 
 mod account;
+mod table;
+
 mod clock;
-mod key;
+pub mod config;
 mod refusal;
 
-pub mod config;
-mod spent;
 mod sync;
 
-pub use crate::write_meter::config::{Config, ConfigError, WritesSection};
-pub use didbot_budget::{
-    BatchError, Budget, BudgetBuilder, BudgetError, Call, HourlyBudget, NamedLimit, RouteBudget,
-    WindowBudget,
-};
+pub use didbot_budget::{Budget, Call, HourlyBudget, NamedLimit, Outcome};
 
 pub use self::{
     account::{Account, AccountError},
-    builder::WriteMeterBuilder,
+    charge::Spent,
     clock::{Clock, ManualClock},
+    config::{Config, ConfigError, WritesSection},
     http::{
         BudgetService, Refund, ResponseFuture, WriteMeterLayer, WriteMeterService, discard,
         take_authenticated,
     },
-    meter::WriteMeter,
+    meter::{WriteMeter, WriteMeterBuilder},
     observe::Decision,
     permit::Permit,
     refusal::{Refusal, RefusalKind},
-    spent::Spent,
 };

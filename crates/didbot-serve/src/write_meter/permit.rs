@@ -1,10 +1,11 @@
 use std::fmt;
 
+use didbot_budget::Outcome;
+
 use super::{
     calls::InFlight,
-    policy::Settlement,
-    spent::Spent,
-    store::{OpsLevel, Receipt},
+    charge::{Settlement, Spent},
+    store::{Quota, Receipt},
 };
 
 /// An admitted call. It is in flight until this is dropped, and stays charged unless refunded.
@@ -26,6 +27,7 @@ pub struct Permit {
 }
 
 impl Permit {
+    #[inline]
     pub(super) fn new(receipt: Receipt, in_flight: Option<InFlight>) -> Self {
         Self { receipt: Some(receipt), _in_flight: in_flight }
     }
@@ -40,7 +42,7 @@ impl Permit {
     /// It never leaves more in a bucket than if the call had not come, so a late refund gives back
     /// less, or nothing. What the call spent of `[calls]` stays spent.
     pub async fn refund(self) {
-        self.finish(Settlement::Refund).await;
+        self.close(Settlement::Refund).await;
     }
 
     /// Corrects the charge to what the call really cost.
@@ -59,17 +61,40 @@ impl Permit {
     /// The account's limits go into debt, and its later calls wait until that is worked off.
     /// Limits that count calls stay as they were charged.
     pub async fn settle(self, spent: Spent) {
-        self.finish(Settlement::Spent(spent)).await;
+        self.close(Settlement::Spent(spent)).await;
     }
 
-    /// Settles the call, and tells the level of the ops bucket afterwards.
-    pub(super) async fn finish(self, settlement: Settlement) -> Option<OpsLevel> {
+    /// Says how the call ended. Each limit whose `counts` leaves out that outcome gives its charge back.
+    ///
+    /// ```
+    /// # use didbot_serve::write_meter::*;
+    /// # async fn example(meter: WriteMeter, caller: Account, is_right: bool) -> Result<(), Refusal> {
+    /// let permit = meter.charge(&caller, &Call::new("login")).await?;
+    /// permit.finish(if is_right { Outcome::Success } else { Outcome::Failure }).await;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// A permit that is only dropped stays charged to every limit.
+    pub async fn finish(self, outcome: Outcome) {
+        self.settle(outcome.into()).await;
+    }
+
+    /// Whether [`close`](Self::close) would change any charge. If not, it need not be waited for.
+    pub(super) fn is_changed_by(&self, settlement: Settlement) -> bool {
+        self.receipt.as_ref().is_some_and(|receipt| receipt.is_changed_by(settlement))
+    }
+
+    /// Settles the call, and tells its tightest limit afterwards.
+    pub(super) async fn close(self, settlement: Settlement) -> Option<Quota> {
+        if !self.is_changed_by(settlement) {
+            return self.quota();
+        }
         self.receipt?.settle(settlement).await
     }
 
-    /// The level of the ops bucket just after the charge.
-    pub(super) fn ops_level(&self) -> Option<OpsLevel> {
-        self.receipt.as_ref()?.ops_level()
+    /// Its tightest limit, just after the charge.
+    pub(super) fn quota(&self) -> Option<Quota> {
+        self.receipt.as_ref()?.quota()
     }
 }
 

@@ -36,6 +36,8 @@ pub(super) enum Cause {
     Oversize(Oversize),
     #[error("the call is {amount} {unit}, and the limit `{name}` never admits more than {size}")]
     LargerThanLimit { name: Arc<str>, unit: Unit, amount: u64, size: u64 },
+    #[error("the limit `{name}` is closed to this account, and no wait will open it")]
+    Closed { name: Arc<str> },
     #[error("the batch has {writes} writes, and the most that can be admitted is {max}")]
     TooManyWrites { writes: u64, max: u64 },
     #[error("{0}")]
@@ -52,7 +54,7 @@ pub(super) enum Cause {
     NoAccount,
     #[error("the server holds too many large bodies; retry in {} ms", UNAVAILABLE_WAIT.as_millis())]
     BuffersFull,
-    #[cfg(feature = "redis")]
+    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
     #[error("the store that keeps the budgets is down; retry in {} ms", UNAVAILABLE_WAIT.as_millis())]
     Unavailable,
 }
@@ -64,10 +66,12 @@ pub enum RefusalKind {
     /// 429: over a bucket, a window, the in-flight cap or `max_scopes`.
     RateLimitExceeded,
     /// 400: a body that cannot be counted or broke off, a batch with too many writes, or a call
-    /// with more ops than a named limit or its plan ever admits.
+    /// with more ops than one of its limits ever admits.
     InvalidRequest,
     /// 401: a write with no account.
     AuthMissing,
+    /// 403: a call that spends a limit whose figure is 0 for its account.
+    Forbidden,
     /// 408: `body_timeout` passed while the meter read the body.
     RequestTimeout,
     /// 413: a call that is over its route's limit, or larger than a full bucket.
@@ -86,6 +90,7 @@ impl RefusalKind {
             Self::RateLimitExceeded => "RateLimitExceeded",
             Self::InvalidRequest => "InvalidRequest",
             Self::AuthMissing => "AuthMissing",
+            Self::Forbidden => "Forbidden",
             Self::RequestTimeout => "RequestTimeout",
             Self::PayloadTooLarge => "PayloadTooLarge",
             Self::UnsupportedMediaType => "UnsupportedMediaType",
@@ -106,23 +111,22 @@ impl Refusal {
             | Cause::TooManyWrites { .. }
             | Cause::Uncountable(_)
             | Cause::BrokenBody => RefusalKind::InvalidRequest,
+            Cause::Closed { .. } => RefusalKind::Forbidden,
             Cause::SlowBody(_) => RefusalKind::RequestTimeout,
             Cause::Encoded | Cause::Charset => RefusalKind::UnsupportedMediaType,
             Cause::NoAccount => RefusalKind::AuthMissing,
-            Cause::BuffersFull => RefusalKind::ServiceUnavailable,
-            #[cfg(feature = "redis")]
-            Cause::Unavailable => RefusalKind::ServiceUnavailable,
+            Cause::BuffersFull | Cause::Unavailable => RefusalKind::ServiceUnavailable,
         }
     }
 
     /// The limit that refused: `ops`, `bytes`, `calls`, `in_flight`, `scopes`, or the name of a
     /// bucket or a window. Of several, it is the one with the longest wait. A call that is too
-    /// large for any wait names its limit too. A call that is otherwise at fault names none.
+    /// large for any wait, or whose limit is closed, names it too. A call that is otherwise at fault names none.
     pub fn limit(&self) -> Option<&str> {
         match &self.0 {
             Cause::Exceeded(exceeded) => Some(&exceeded.name),
-            Cause::Oversize(oversize) => Some(oversize.unit),
-            Cause::LargerThanLimit { name, .. } => Some(name),
+            Cause::Oversize(oversize) => Some(oversize.unit.as_str()),
+            Cause::LargerThanLimit { name, .. } | Cause::Closed { name } => Some(name),
             _ => None,
         }
     }
@@ -135,9 +139,7 @@ impl Refusal {
     pub fn wait(&self) -> Option<Duration> {
         match &self.0 {
             Cause::Exceeded(exceeded) => Some(Duration::from_millis(exceeded.wait_ms())),
-            Cause::BuffersFull => Some(UNAVAILABLE_WAIT),
-            #[cfg(feature = "redis")]
-            Cause::Unavailable => Some(UNAVAILABLE_WAIT),
+            Cause::BuffersFull | Cause::Unavailable => Some(UNAVAILABLE_WAIT),
             _ => None,
         }
     }

@@ -1,6 +1,7 @@
 //! Config files as people write them, and what startup says of them.
 
-use didbot_serve::write_meter::config::{Config, Findings, Settings, WritesSection};
+use didbot_budget::Findings;
+use didbot_serve::write_meter::{Config, WritesSection};
 
 const CLEAN: &str = r#"
 [writes]
@@ -44,8 +45,13 @@ fn keys(findings: &Findings) -> Vec<&str> {
 }
 
 fn findings(toml: &str) -> Findings {
-    let error = Settings::new(&parse(toml)).expect_err("a config that is refused");
+    let error = parse(toml).policy().expect_err("a config that is refused");
     Findings(error.findings().to_vec())
+}
+
+fn warnings(toml: &str) -> Findings {
+    let config = parse(toml);
+    config.warnings(&config.policy().expect("a config that passes"))
 }
 
 #[test]
@@ -169,22 +175,64 @@ fn a_burst_must_hold_the_largest_request() {
     for expected in [
         "writes.ops_burst: 199 is below limits.max_batch_writes",
         "the least value that passes is 200",
+        "smaller burst: give its Config meter.builtin_routes = false",
         "writes.bytes_burst: 2097151 (2.0 MiB) is below limits.max_body_bytes",
         "the least value that passes is 2097152",
     ] {
         assert!(found.contains(expected), "{found}");
     }
-    let least = Settings::new(&parse("[writes]\nops_burst = 200\nbytes_burst = 2097152")).unwrap();
-    assert_eq!(least.warnings, Findings::default());
+    let least = warnings("[writes]\nops_burst = 200\nbytes_burst = 2097152");
+    assert_eq!(least, Findings::default());
 }
 
 #[test]
 fn limits_stated_in_code_are_checked_too() {
-    let passes = |config: Config| Settings::new(&config).is_ok();
-    assert!(passes(Config::default().with_max_batch_writes(1_000).with_max_blob_bytes(8 << 20)));
-    assert!(!passes(Config::default().with_max_batch_writes(1_001)));
-    assert!(!passes(Config::default().with_max_body_bytes((8 << 20) + 1)));
-    assert!(!passes(Config::default().with_max_blob_bytes((8 << 20) + 1)));
+    let passes = |bytes| Config::default().with_max_body_bytes(bytes).policy().is_ok();
+    assert_eq!([8 << 20, (8 << 20) + 1].map(passes), [true, false]);
+}
+
+#[test]
+fn a_config_built_in_code_equals_its_text() {
+    use didbot_serve::write_meter::config::{BucketSection, RouteSection, WindowSection};
+
+    let built = Config::default()
+        .with_route("note", RouteSection::new(http::Method::PUT, "/notes/{id}"))
+        .with_bucket("slow", BucketSection::per_day(400, 50))
+        .with_window("edits", WindowSection::new(5, std::time::Duration::from_secs(60), ["note"]))
+        .with_plan("pro", WritesSection { ops_burst: Some(5_000), ..Default::default() });
+    let text = "routes.note = { method = 'PUT', path = '/notes/{id}' }
+        buckets.slow = { per_day = 400, burst = 50 }
+        windows.edits = { limit = 5, period = '1m', routes = ['note'] }
+        plans.pro.ops_burst = 5_000";
+    assert_eq!(built, parse(text));
+}
+
+#[test]
+fn until_is_one_moment_in_any_offset_and_needs_one() {
+    let until = |time| {
+        let policy = parse(&format!("accounts.a = {{ exempt = true, until = {time} }}")).policy();
+        policy.map(|policy| policy.plans().accounts["a"].until).map_err(|error| error.to_string())
+    };
+    let moment = std::time::UNIX_EPOCH + std::time::Duration::from_secs(1_800_000_000);
+    for time in ["2027-01-15T08:00:00Z", "2027-01-15 09:30:00+01:30", "2027-01-14T23:00:00-09:00"] {
+        assert_eq!(until(time), Ok(Some(moment)), "{time}");
+    }
+    for time in ["2027-01-15", "2027-01-15T08:00:00", "08:00:00"] {
+        assert!(until(time).unwrap_err().contains(".until: write a date, a time and an offset"));
+    }
+}
+
+#[test]
+fn a_trusted_proxy_is_an_address_or_a_range_but_not_everyone() {
+    let ranges =
+        parse("addresses.trusted_proxies = ['10.0.0.0/8', ' fd00::1 ']").addresses.unwrap();
+    assert_eq!(format!("{:?}", ranges.trusted_proxies), "[10.0.0.0/8, fd00::1/128]");
+    assert!(load("addresses.trusted_proxies = ['nginx']").unwrap_err().contains("is no address"));
+    let found = findings("addresses = { trusted_proxies = ['::/0'], max = 0, ipv6_prefix = 129 }");
+    assert_eq!(
+        keys(&found),
+        ["addresses.max", "addresses.ipv6_prefix", "addresses.trusted_proxies"]
+    );
 }
 
 #[test]
@@ -211,7 +259,6 @@ fn every_contradiction_is_reported_at_once_by_its_key() {
         [
             "accounts.\"\"",
             "accounts.\"both\".exempt",
-            "accounts.\"small\".bytes_burst",
             "calls.scope",
             "capacity.checkpoint_log_bytes",
             "limits.body_timeout",
@@ -232,7 +279,7 @@ fn every_contradiction_is_reported_at_once_by_its_key() {
 
 #[test]
 fn odd_values_pass_with_a_warning() {
-    let settings = Settings::new(&parse(
+    let found = warnings(
         r#"
         writes = { ops_per_hour = 599, ops_burst = 4294967295, bytes_burst = 18446744073709551615 }
         accounts.fast = { bytes_per_hour = "5 GiB" }
@@ -242,7 +289,7 @@ fn odd_values_pass_with_a_warning() {
         windows.typo = { limit = 1, scope = "chanel", routes = ["send"] }
         windows.fine = { limit = 1, scope = "channel", routes = ["send", "putRecord"] }
         "#,
-    ));
+    );
     let expected = [
         "writes.ops_per_hour",
         "writes.ops_burst",
@@ -252,5 +299,5 @@ fn odd_values_pass_with_a_warning() {
         "routes.unreached.method",
         "windows.typo.scope",
     ];
-    assert_eq!(keys(&settings.unwrap().warnings), expected);
+    assert_eq!(keys(&found), expected);
 }

@@ -1,7 +1,7 @@
 //! Named buckets, windows and plans: whose figures win, and what startup says of them.
 
-use didbot_budget::{DAY, Figures, Rate};
-use didbot_serve::write_meter::config::Settings;
+use didbot_budget::{DAY, Figures, NAMED, OPS, Plan, Policy, Rate};
+use didbot_serve::write_meter::{Config, ConfigError};
 
 const PLANS: &str = r#"
     buckets.follows = { collections = ["app.bsky.graph.follow"], per_day = 400, burst = 50 }
@@ -14,21 +14,28 @@ const PLANS: &str = r#"
     accounts.ours = { exempt = true }
 "#;
 
-fn settings(toml: &str) -> Result<Settings, String> {
-    let error = |error: didbot_serve::write_meter::config::ConfigError| error.to_string();
-    Settings::new(&toml.parse().map_err(error)?).map_err(error)
+fn policy(toml: &str) -> Result<Policy, String> {
+    toml.parse()
+        .and_then(|config: Config| config.policy())
+        .map_err(|error: ConfigError| error.to_string())
 }
 
 fn warnings(toml: &str) -> String {
-    settings(toml).expect("a config that passes").warnings.to_string()
+    let config: Config = toml.parse().expect("well-formed TOML");
+    config.warnings(&config.policy().expect("a config that passes")).to_string()
+}
+
+fn plan_of(account: &str, host_plan: Option<&str>) -> Plan {
+    let policy = policy(PLANS).expect("a config that passes");
+    policy.plans().resolve(policy.plans().accounts.get(account), host_plan, &[]).into_owned()
 }
 
 #[test]
 fn own_keys_beat_the_configs_plan_which_beats_the_hosts() {
-    let settings = settings(PLANS).unwrap();
     let ops = |account, plan| {
-        let own = settings.allowance(Some(account), plan)?;
-        Some((own.ops.refill, own.ops.burst, own.plan.map(|it| it.to_string()).unwrap_or_default()))
+        let own = plan_of(account, plan);
+        let ops = own.figures[OPS]?.rate()?;
+        Some((ops.refill, ops.burst, own.name.map(|name| name.to_string()).unwrap_or_default()))
     };
     assert_eq!(ops("anyone", None), Some((3_600, 1_000, "".into())));
     assert_eq!(ops("anyone", Some("gone")), Some((3_600, 1_000, "".into())));
@@ -42,11 +49,15 @@ fn own_keys_beat_the_configs_plan_which_beats_the_hosts() {
 
 #[test]
 fn a_named_limit_inherits_the_figures_that_a_plan_leaves_out() {
-    let settings = settings(PLANS).unwrap();
-    let named = |account, plan| settings.allowance(account, plan).unwrap().named.to_vec();
+    let named = |account, plan| {
+        Vec::from_iter(plan_of(account, plan).figures[NAMED..].iter().flatten().copied())
+    };
     let daily = |limit| Figures::Window { limit, period: DAY };
-    assert_eq!(named(Some("fixed"), None), [Figures::Bucket(Rate::per_hour(2, 7)), daily(1 << 30)]);
-    assert_eq!(named(None, Some("pro")), [Figures::Bucket(Rate::per_day(400, 50)), daily(2 << 30)]);
+    assert_eq!(named("fixed", None), [Figures::Bucket(Rate::per_hour(2, 7)), daily(1 << 30)]);
+    assert_eq!(
+        named("anyone", Some("pro")),
+        [Figures::Bucket(Rate::per_day(400, 50)), daily(2 << 30)]
+    );
 }
 
 #[test]
@@ -116,7 +127,7 @@ fn a_config_that_cannot_work_gets_one_error_with_its_key_and_fix() {
         (plan("buckets.c.burst = 1"), "plans.p.buckets.c", "declare [buckets.c]"),
         (plan("windows.b.limit = 1"), "plans.p.windows.b", "buckets.b"),
         (plan("buckets.b.burst = 9_000_000"), "plans.p.buckets.b.per_hour", "passes is 11"),
-        (plan("ops_burst = 0"), "plans.p.ops_burst", "passes is 1"),
+        (plan("ops_per_hour = 0"), "plans.p.ops_per_hour", "passes is 1"),
         (
             plan("buckets.b.per_day = 1") + "\naccounts.a.buckets.b.burst = 40_000",
             "accounts.\"a\".buckets.b.per_day",
@@ -134,7 +145,7 @@ fn a_config_that_cannot_work_gets_one_error_with_its_key_and_fix() {
         (route("path = '/a/:id'"), "routes.r.path", "{name}"),
         ("capacity.log_bytes_per_op = 0".into(), "capacity.log_bytes_per_op", "passes is 1"),
     ] {
-        let error = settings(&toml).expect_err(&toml);
+        let error = policy(&toml).expect_err(&toml);
         let found = Vec::from_iter(error.lines().skip(1));
         assert!(found.len() == 1 && found[0].starts_with(&format!("  {key}: ")), "{toml}\n{error}");
         assert!(found[0].contains(fix), "{toml}\n{error}");
@@ -151,7 +162,7 @@ fn a_plan_or_an_account_is_held_to_the_same_figures_as_the_defaults() {
         [("plans.p", ""), ("accounts.\"a\"", ""), ("accounts.\"a\"", "accounts.a.plan = 'other'")];
     for (owner, more) in owners {
         let with = |key: &str, value: &str| {
-            settings(&format!("{LIMITS}{owner}.{key} = {value}\n{more}")).map(drop)
+            policy(&format!("{LIMITS}{owner}.{key} = {value}\n{more}")).map(drop)
         };
         for (key, most) in [
             ("buckets.b.per_hour", 1_u64 << 47),
@@ -160,16 +171,18 @@ fn a_plan_or_an_account_is_held_to_the_same_figures_as_the_defaults() {
             ("windows.w.limit", 1 << 52),
         ] {
             assert_eq!(with(key, &most.to_string()), Ok(()));
-            for (value, passes) in [(0, 1), (most + 1, most), (i64::MAX as u64, most)] {
+            let is_refill = key.contains("per_");
+            assert_eq!(with(key, "0").is_err(), is_refill, "only a capacity of 0 closes a limit");
+            for (value, passes) in [(most + 1, most), (i64::MAX as u64, most)] {
                 let error = with(key, &value.to_string()).unwrap_err();
                 let [_, found] = Vec::from_iter(error.lines())[..] else { panic!("{error}") };
                 assert!(found.starts_with(&format!("  {owner}.{key}: ")), "{error}");
                 assert!(found.ends_with(&format!("that passes is {passes}")), "{error}");
             }
         }
-        assert_eq!(with("windows.w.period", "'24h'"), Ok(()));
+        let with_period = warnings(&format!("{LIMITS}{owner}.windows.w.period = '24h'\n{more}"));
+        assert!(with_period.contains(&format!("{owner}.windows.w.period: it is ignored")));
         for (key, value, said) in [
-            ("windows.w.period", "'1h'", "windows.w.period: a window has one period"),
             ("windows.w.limit", "'15 EiB'", "the most that passes is 4503599627370496"),
             ("buckets.all.burst", "5", "set its figures in [buckets.all]"),
             ("buckets.b.weights.putRecord", "5", "unknown field `weights`"),
@@ -187,7 +200,7 @@ fn the_largest_figures_pass() {
         buckets.slow = { per_day = 1, burst = 36_525, unit = "calls", weights.putRecord = 1_000 }
         buckets.all = { shared = true, per_hour = 1_000_000_000, burst = 1099511627776 }
         windows.w = { unit = "bytes", limit = 4503599627370496, period = "100y" }
-        windows.rare = { limit = 1, period = "1000y", routes = ["putRecord"] }
+        windows.rare = { limit = 1, period = "100y", routes = ["putRecord"] }
     "#;
     assert_eq!(warnings(toml), "");
 }
@@ -195,8 +208,8 @@ fn the_largest_figures_pass() {
 #[test]
 fn without_the_built_in_routes_a_burst_need_hold_only_the_declared_ones() {
     let toml = "meter.builtin_routes = false\nwrites = { ops_burst = 5, bytes_burst = 100 }\n";
-    assert!(settings(&format!("{toml}routes.a = {{ ops = 5, max_bytes = 100 }}")).is_ok());
-    assert!(settings(&format!("{toml}routes.a = {{ ops = 6, max_bytes = 100 }}")).is_err());
+    assert!(policy(&format!("{toml}routes.a = {{ ops = 5, max_bytes = 100 }}")).is_ok());
+    assert!(policy(&format!("{toml}routes.a = {{ ops = 6, max_bytes = 100 }}")).is_err());
 }
 
 #[test]

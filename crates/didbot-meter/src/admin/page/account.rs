@@ -1,9 +1,8 @@
 //! One account's page: why was it refused, until when, and what would raise its budget?
 
-use std::{iter, sync::Arc};
+use std::{iter, sync::Arc, time::SystemTime};
 
-use didbot_budget::{Figures, Limit, Rate, Route, Rules, Unit, name};
-use didbot_serve::write_meter::config::Settings;
+use didbot_budget::{Figures, Limit, Policy, Rate, Route, Unit, name};
 use didbot_serve::write_meter::{Account, RefusalKind};
 use maud::{Markup, html};
 
@@ -30,14 +29,14 @@ pub(in crate::admin) async fn render(admin: &Arc<Admin>, current: &Current, name
     let (refusals, now) = (admin.history.refusals_of(&account), admin.journal.timeline.read());
     let [hour, day] =
         admin.history.periods().map(|it| it.accounts(now.at).remove(&account).unwrap_or_default());
-    let allowance = current.settings.allowance(Some(account.as_str()), None);
+    let plan = current.policy.plans().of(account.as_str(), SystemTime::now());
 
     let content = html! {
         section #account {
             h2 { bdi { (admin.handles.of(&account).as_deref().unwrap_or("No handle")) } }
             p {
                 code { (account.as_str()) }
-                @match allowance.map(|it| it.plan) {
+                @match (!plan.is_exempt).then_some(&plan.name) {
                     None => " is exempt.",
                     Some(Some(plan)) => { " is on the plan " (plan) "." },
                     Some(None) => {},
@@ -57,18 +56,18 @@ pub(in crate::admin) async fn render(admin: &Arc<Admin>, current: &Current, name
             h2 { "Why it was refused" }
             @if refusals.is_empty() { p { "There is no refusal on record." } }
             @for record in refusals.iter().rev() {
-                @if let Some(refused) = record.refused() { (refusal(record, refused, now, &current.settings.rules)) }
+                @if let Some(refused) = record.refused() { (refusal(record, refused, now, &current.policy)) }
             }
         }
-        (raise(&account, &refusals, &levels, &current.settings))
+        (raise(&account, &refusals, &levels, &current.policy))
         (budget(&levels))
     };
     frame(None, name, content)
 }
 
-fn refusal(record: &Record, refused: &Refused, now: Reading, rules: &Rules) -> Markup {
+fn refusal(record: &Record, refused: &Refused, now: Reading, policy: &Policy) -> Markup {
     let Record { at, call, .. } = record;
-    let route = rules.route(call.name());
+    let route = policy.route(call.name());
     html! {
         div.refusal {
             strong {
@@ -84,8 +83,8 @@ fn refusal(record: &Record, refused: &Refused, now: Reading, rules: &Rules) -> M
                         strong { "It had to wait until " (now.date_of(until)) ", which is in " (duration(until - now.at)) "." }
                     }
                     (Some(until), _) => { "It had to wait until " (now.date_of(until)) ", which has passed." }
-                    _ if is_too_large_for_route(record, rules) => {
-                        @let (key, most) = route_limit(route, refused, rules);
+                    _ if is_too_large_for_route(record, policy) => {
+                        @let (key, most) = route_limit(route, refused, policy);
                         "It was too large for its route, so waiting does not help. "
                         code { (key) } " sets that size for all accounts, and is now " (most) "."
                     }
@@ -101,13 +100,14 @@ fn refusal(record: &Record, refused: &Refused, now: Reading, rules: &Rules) -> M
 }
 
 /// Such a refusal names the limit `bytes`, or none, but no account's budget would admit the call.
-fn is_too_large_for_route(record: &Record, rules: &Rules) -> bool {
-    record.is_cut_short() || rules.route(record.call.name()).price(&record.call).is_err()
+fn is_too_large_for_route(record: &Record, policy: &Policy) -> bool {
+    record.is_cut_short() || policy.route(record.call.name()).price(&record.call).is_err()
 }
 
 /// The key that sets the size which `refused` went over, and its value.
-fn route_limit(route: &Route, refused: &Refused, rules: &Rules) -> (String, String) {
-    let (own, name) = (rules.spec().routes.get(&*route.name), &route.name);
+fn route_limit(route: &Route, refused: &Refused, policy: &Policy) -> (String, String) {
+    let (own, name) =
+        (policy.declared_routes().iter().find(|own| own.index == route.index), &route.name);
     if refused.error == RefusalKind::PayloadTooLarge.as_str() {
         let key = match own.and_then(|it| it.max_bytes) {
             Some(_) => format!("routes.{name}.max_bytes"),
@@ -125,20 +125,20 @@ fn route_limit(route: &Route, refused: &Refused, rules: &Rules) -> (String, Stri
 
 /// Lines that double each limit that refused the account. If it was never refused, they double its
 /// two own buckets.
-fn raise(account: &Account, refusals: &[Record], levels: &[Level], settings: &Settings) -> Markup {
+fn raise(account: &Account, refusals: &[Record], levels: &[Level], policy: &Policy) -> Markup {
     let mut by_budget = refusals.to_vec();
-    by_budget.retain(|it| !is_too_large_for_route(it, &settings.rules));
+    by_budget.retain(|it| !is_too_large_for_route(it, &policy));
     let mut names = Vec::from_iter(by_budget.iter().filter_map(|it| it.refused()?.limit.clone()));
     if refusals.is_empty() {
         names.extend([name::OPS, name::BYTES].map(String::from));
     }
     let has_refused = |limit: &str| names.iter().any(|name| name == limit);
-    let calls = limits::calls(settings);
+    let calls = limits::calls(policy);
     let limits = levels.iter().map(|it| &it.limit).chain(&calls).filter(|it| has_refused(&it.name));
     let mut lines = Vec::from_iter(limits.flat_map(|it| doubled(it, account, &by_budget)));
     let caps = [
-        (name::IN_FLIGHT, "calls", "in_flight", settings.rules.spec().calls.in_flight),
-        (name::SCOPES, "limits", "max_scopes", Some(settings.max_scopes)),
+        (name::IN_FLIGHT, "calls", "in_flight", policy.options().calls.in_flight),
+        (name::SCOPES, "limits", "max_scopes", policy.options().max_scopes),
     ];
     for (name, section, key, cap) in caps {
         if let Some(value) = cap.filter(|_| has_refused(name)).map(|it| it.saturating_mul(2).into())

@@ -77,7 +77,7 @@ impl Level {
                 None if &*limit.name == "ops" => budget.ops()?.remaining(),
                 None => budget.bytes()?.remaining(),
             };
-        let limits = limits::of(&current.settings, Some(account.as_str())).into_iter().flatten();
+        let limits = limits::of(&current.policy, Some(account.as_str())).into_iter().flatten();
         limits.map(|limit| Self { remaining: remaining(&limit), limit }).collect()
     }
 

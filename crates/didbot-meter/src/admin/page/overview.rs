@@ -135,15 +135,15 @@ fn writes(hour: &Period, day: &Period, now: Micros, refused: &str) -> Markup {
 
 /// For each shared bucket, the day's writes in its unit, under a line at its refill.
 async fn shared_buckets(current: &Current, day: &Period, now: Micros, refused: &str) -> Markup {
-    let rules = &current.settings.rules;
+    let policy = &current.policy;
     // An account that has used none of a shared bucket may take all that is in it.
     let nobody = "nobody".parse().expect("it is an account");
     let levels = Level::all_of(&nobody, current).await;
-    let section = |(index, limit): (usize, &Limit)| {
+    let section = |(index, limit): (usize, &Arc<Limit>)| {
         let Figures::Bucket(rate) = limit.figures else { return None };
         let level = levels.iter().find(|it| it.limit.is_shared && it.limit.name == limit.name)?;
         let amounts =
-            |it: &Slot| [it.admitted.amount(rules, index), it.refused.amount(rules, index), 0];
+            |it: &Slot| [it.admitted.amount(policy, index), it.refused.amount(policy, index), 0];
         let chart = Chart {
             series: &[("admitted", "admitted"), ("refused", refused)],
             bars: day.slots(now).map(|slot| slot.map(amounts).unwrap_or_default()).collect(),
@@ -165,7 +165,7 @@ async fn shared_buckets(current: &Current, day: &Period, now: Micros, refused: &
             }
         })
     };
-    html! { @for section in rules.limits().iter().enumerate().filter_map(section) { (section) } }
+    html! { @for section in policy.limits().iter().enumerate().filter_map(section) { (section) } }
 }
 
 fn most_active(admin: &Admin, rows: &[&Row<'_>], levels: &[Vec<Level>]) -> Markup {
@@ -240,7 +240,7 @@ fn budget(current: &Current) -> Markup {
             h2 { "Each account's budget" }
             table {
                 tr { th { "limit" } th { "at once" } th { "comes back" } }
-                @for limit in limits::of(&current.settings, None).iter().flatten() {
+                @for limit in limits::of(&current.policy, None).iter().flatten() {
                     tr {
                         td { (limit_name(limit)) }
                         td { (limits::amount(limit.unit, limit.figures.capacity())) }

@@ -104,7 +104,7 @@ pub(crate) async fn run(args: &Args) -> anyhow::Result<()> {
     print(&report(&name, section.as_ref(), &replaced))?;
     reloaded.with_context(|| format!("the change to {shown} is not in force yet"))?;
     print("The proxy has reloaded.\n")?;
-    if args.action.block && setup.config.sections().meter.mode == Mode::Shadow {
+    if args.action.block && setup.config.meter.mode == Mode::Shadow {
         bail!(
             "the proxy is in shadow mode, so the writes still go through; set meter.mode = \"enforce\""
         );
@@ -134,7 +134,7 @@ async fn find(typed: &str, setup: &Setup) -> anyhow::Result<(String, Option<Stri
         Ok(Err(_)) | Err(_) => format!("the PDS did not say whether it has {did}"),
     };
     // An account that is about to move in is not on the PDS yet.
-    let is_listed = setup.config.sections().accounts.contains_key(&did);
+    let is_listed = setup.config.accounts.contains_key(&did);
     ensure!(
         is_listed || !Name::is_miscopied_did(&did),
         "{doubt}, and a did:plc has 24 letters and digits"

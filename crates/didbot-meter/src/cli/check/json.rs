@@ -2,24 +2,27 @@
 
 use std::time::Duration;
 
-use didbot_budget::{Counts, DAY, Figures, Rules, Unit};
-use didbot_serve::write_meter::config::{Allowance, ConfigError, Settings};
+use didbot_budget::{BYTES, Figures, Findings, Limit, NAMED, OPS, Plan, Policy};
+use didbot_serve::write_meter::config::ConfigError;
 use humantime::format_duration;
 use serde_json::{Map, Value, json};
 
 use super::{limits::too_large, relay::Relay};
-use crate::setup::{SecretSource, Setup};
+use crate::{
+    cli::capacity::CapacityPlan,
+    setup::{SecretSource, Setup},
+};
 
-pub(super) fn report(checked: &Result<Setup, ConfigError>) -> Value {
+pub(super) fn report(checked: &Result<(Setup, Findings), ConfigError>) -> Value {
     match checked {
-        Ok(setup @ Setup { settings, .. }) => json!({
+        Ok((setup @ Setup { policy, .. }, warnings)) => json!({
             "ok": true,
             "errors": [],
-            "warnings": settings.warnings.0,
+            "warnings": warnings.0,
             "settings": effective(setup),
-            "plan": settings.plan(&settings.writes),
-            "tooLarge": too_large(settings),
-            "relay": Relay::new(settings),
+            "plan": CapacityPlan::new(setup),
+            "tooLarge": too_large(policy),
+            "relay": Relay::new(policy),
         }),
         Err(error) => {
             let errors = match error.findings() {
@@ -32,39 +35,43 @@ pub(super) fn report(checked: &Result<Setup, ConfigError>) -> Value {
 }
 
 fn effective(setup: &Setup) -> Value {
-    let Settings { writes, accounts, rules, .. } = &setup.settings;
-    let (settings, file, spec) = (&setup.settings, setup.config.sections(), rules.spec());
+    let (policy, file) = (&setup.policy, &setup.config);
+    let (options, all) = (policy.options(), policy.plans());
 
-    let accounts = accounts.iter().map(|(account, allowance)| {
-        let Some(allowance) = allowance else {
-            return (account.clone(), json!({ "exempt": true }));
+    let accounts = all.accounts.iter().map(|(account, own)| {
+        let mut keys = if own.plan.is_exempt {
+            json!({ "exempt": true })
+        } else {
+            own_keys(&own.plan, policy)
         };
-        let mut keys = own_keys(allowance, rules);
-        if let Some(plan) = &allowance.plan {
+        if let Some(plan) = &own.plan.name {
             keys["plan"] = json!(**plan);
+        }
+        if let Some(until) = own.until {
+            keys["until"] = json!(humantime::format_rfc3339(until).to_string());
         }
         (account.clone(), keys)
     });
-    let plans = settings.plans.iter().map(|(name, plan)| (name.clone(), own_keys(plan, rules)));
-    let routes = spec.routes.iter().map(|(name, route)| {
+    let plans = all.named.iter().map(|(name, plan)| (name.clone(), own_keys(plan, policy)));
+    let routes = policy.declared_routes().iter().map(|route| {
+        let name = route.name.to_string();
         let route = json!({
             "method": route.method,
             "path": route.path,
             "ops": route.ops,
             "max_bytes": route.max_bytes,
-            "count_bytes": route.count_bytes,
-            "batch": route.batch,
+            "count_bytes": route.max_bytes.is_some(),
+            "payer": route.payer,
+        "batch": route.batch,
             "max_batch_writes": route.max_batch_writes,
         });
-        (name.clone(), route)
+        (name, route)
     });
-    let named_buckets = spec.buckets.iter().map(|(name, bucket)| {
-        let mut keys = limit(Figures::Bucket(bucket.rate()), bucket.unit(), &bucket.counts);
-        keys["shared"] = json!(bucket.shared);
-        (name.clone(), keys)
-    });
-    let windows = (spec.windows.iter())
-        .map(|(name, it)| (name.clone(), limit(it.figures(), it.unit(), &it.counts)));
+    let named = |is_bucket: bool| {
+        let limits = policy.limits()[NAMED..].iter();
+        let of_kind = limits.filter(move |limit| limit.figures.rate().is_some() == is_bucket);
+        of_kind.map(|limit| (limit.name.to_string(), named_limit(limit)))
+    };
     let store = file.store.as_ref().map(|store| {
         let mut store_json = json!(store);
         store_json["url"] = json!(store.url.as_ref().map(ToString::to_string));
@@ -77,32 +84,33 @@ fn effective(setup: &Setup) -> Value {
 
     json!({
         "meter": file.meter,
-        "writes": buckets(writes),
+        "writes": buckets(&all.defaults),
         "plans": Map::from_iter(plans),
         "accounts": Map::from_iter(accounts),
         "limits": {
-            "max_batch_writes": spec.limits.max_batch_writes,
-            "max_body_bytes": spec.limits.max_body_bytes,
-            "max_blob_bytes": spec.limits.max_blob_bytes,
-            "max_buffered_bytes": settings.max_buffered_bytes,
-            "body_timeout": format_duration(settings.body_timeout).to_string(),
-            "max_scopes": settings.max_scopes,
+            "max_batch_writes": options.max_batch_writes,
+            "max_body_bytes": options.max_body_bytes,
+            "max_blob_bytes": options.max_blob_bytes,
+            "max_buffered_bytes": file.limits.max_buffered_bytes,
+            "body_timeout": format_duration(file.limits.body_timeout.0).to_string(),
+            "max_scopes": file.limits.max_scopes,
         },
         "capacity": {
-            "log_budget_bytes": settings.log_budget_bytes,
-            "checkpoint_log_bytes": settings.checkpoint_log_bytes,
-            "log_bytes_per_op": settings.log_bytes_per_op,
-            "logs_records": settings.logs_records,
+            "log_budget_bytes": file.capacity.log_budget_bytes,
+            "checkpoint_log_bytes": file.capacity.checkpoint(),
+            "log_bytes_per_op": file.capacity.log_bytes_per_op,
+            "logs_records": file.capacity.logs_records,
         },
         "calls": {
-            "per_second": spec.calls.per_second,
-            "burst": spec.calls.burst,
-            "in_flight": spec.calls.in_flight,
-            "scope": spec.calls.scope,
+            "per_second": options.calls.per_second,
+            "burst": options.calls.burst,
+            "in_flight": options.calls.in_flight,
+            "scope": options.calls.scope,
         },
         "routes": Map::from_iter(routes),
-        "buckets": Map::from_iter(named_buckets),
-        "windows": Map::from_iter(windows),
+        "buckets": Map::from_iter(named(true)),
+        "windows": Map::from_iter(named(false)),
+        "addresses": file.addresses,
         "store": store,
         "proxy": {
             "listen": setup.listen,
@@ -118,7 +126,9 @@ fn effective(setup: &Setup) -> Value {
     })
 }
 
-fn buckets(Allowance { ops, bytes, .. }: &Allowance) -> Value {
+fn buckets(plan: &Plan) -> Value {
+    let [ops, bytes] = [OPS, BYTES].map(|index| plan.figures[index].and_then(|own| own.rate()));
+    let Some((ops, bytes)) = ops.zip(bytes) else { return json!({}) };
     json!({
         "ops_per_hour": ops.refill,
         "ops_burst": ops.burst,
@@ -128,31 +138,35 @@ fn buckets(Allowance { ops, bytes, .. }: &Allowance) -> Value {
 }
 
 /// The keys of a plan or an account, with its figures for each named limit that is not shared.
-fn own_keys(allowance: &Allowance, rules: &Rules) -> Value {
-    let mut keys = buckets(allowance);
-    for (limit, own) in rules.limits().iter().zip(&*allowance.named).filter(|it| !it.0.is_shared) {
-        let table = if matches!(own, Figures::Bucket(_)) { "buckets" } else { "windows" };
-        keys[table][&*limit.name] = figures(*own);
+fn own_keys(plan: &Plan, policy: &Policy) -> Value {
+    let mut keys = buckets(plan);
+    for limit in policy.limits()[NAMED..].iter().filter(|limit| !limit.is_shared) {
+        let table = if limit.figures.rate().is_some() { "buckets" } else { "windows" };
+        keys[table][&*limit.name] = json!(plan.figures[limit.index].map(figures));
     }
     keys
 }
 
 /// `routes` and `collections` are null where the limit counts all.
-fn limit(own: Figures, unit: Unit, counts: &Counts) -> Value {
+fn named_limit(limit: &Limit) -> Value {
     let listed = |names: &[String]| if names.is_empty() { Value::Null } else { json!(names) };
-    let mut keys = figures(own);
-    keys["unit"] = json!(unit);
-    keys["scope"] = json!(counts.scope);
-    keys["routes"] = listed(&counts.routes);
-    keys["collections"] = listed(&counts.collections);
-    keys["weights"] = json!(counts.weights);
+    let mut keys = figures(limit.figures);
+    keys["unit"] = json!(limit.unit);
+    keys["scope"] = json!(limit.scope);
+    keys["routes"] = listed(&limit.routes);
+    keys["collections"] = listed(&limit.collections);
+    keys["weights"] = json!(limit.weights);
+    keys["counts"] = json!(limit.counts);
+    if limit.figures.rate().is_some() {
+        keys["shared"] = json!(limit.is_shared);
+    }
     keys
 }
 
 fn figures(figures: Figures) -> Value {
     match figures {
         Figures::Bucket(rate) => {
-            let per = if rate.period == DAY { "per_day" } else { "per_hour" };
+            let per = figures.refill_key();
             json!({ per: rate.refill, "burst": rate.burst })
         }
         Figures::Window { limit, period } => {

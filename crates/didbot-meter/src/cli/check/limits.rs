@@ -1,9 +1,8 @@
 //! Finds the limits that can never bind, and the calls that can never pass.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
-use didbot_budget::{Figures, Findings, Route, Unit};
-use didbot_serve::write_meter::config::{Allowance, Counter, Owner, Settings};
+use didbot_budget::{Counts, Figures, Findings, Limit, NAMED, Owner, Plan, Policy, Route, Unit};
 use serde::Serialize;
 
 /// The calls that are larger than one limit's burst, or one window's limit.
@@ -23,26 +22,28 @@ pub(super) struct TooLarge {
 }
 
 /// Each figure that some call within `[limits]` is over.
-pub(super) fn too_large(settings: &Settings) -> Vec<TooLarge> {
-    let (counters, mut found) = (settings.counters(), Vec::new());
-    for Owner { key, allowance, inherited } in settings.owners() {
-        for counter in &counters {
-            let most = counter.figures(allowance).capacity();
-            if inherited.is_some_and(|it| counter.figures(it).capacity() == most) {
+pub(super) fn too_large(policy: &Policy) -> Vec<TooLarge> {
+    let mut found = Vec::new();
+    for ref owner @ Owner { ref key, inherited, .. } in policy.plans().owners() {
+        for (limit, figures) in owner.own_figures(policy.limits()) {
+            let most = figures.capacity();
+            let inherited = inherited.and_then(|plan| plan.figures[limit.index]);
+            // A figure of 0 closes the limit on purpose.
+            if most == 0 || inherited.is_some_and(|figures| figures.capacity() == most) {
                 continue;
             }
             let routes_over = |amount: fn((u64, u64)) -> u64| {
-                let routes = settings.rules.named_routes().iter();
-                let over = routes.filter(|it| amount(counter.amounts(it).into_inner()) > most);
+                let routes = policy.named_routes().iter();
+                let over = routes.filter(|route| amount(route.amounts(limit).into_inner()) > most);
                 Vec::from_iter(over.map(|route| route.name.to_string()))
             };
             let routes = routes_over(|(_, largest)| largest);
             if !routes.is_empty() {
                 found.push(TooLarge {
-                    key: counter.capacity_key(key.as_deref()),
-                    unit: counter.limit.unit,
+                    key: limit.figure_key(key.as_deref(), figures.capacity_key()),
+                    unit: limit.unit,
                     most,
-                    collections: counter.limit.collections.clone(),
+                    collections: limit.collections.clone(),
                     routes,
                     closed_routes: routes_over(|(smallest, _)| smallest),
                 });
@@ -52,8 +53,8 @@ pub(super) fn too_large(settings: &Settings) -> Vec<TooLarge> {
     found
 }
 
-pub(super) fn warn(settings: &Settings, warnings: &mut Findings) {
-    for TooLarge { key, most, closed_routes, .. } in too_large(settings) {
+pub(super) fn warn(policy: &Policy, warnings: &mut Findings) {
+    for TooLarge { key, most, closed_routes, .. } in too_large(policy) {
         if !closed_routes.is_empty() {
             let routes = closed_routes.join(", ");
             let message = format_args!(
@@ -62,59 +63,64 @@ pub(super) fn warn(settings: &Settings, warnings: &mut Findings) {
             warnings.add(key, message);
         }
     }
-    never_binding(settings, warnings);
+    never_binding(policy, warnings);
 }
 
-fn never_binding(settings: &Settings, warnings: &mut Findings) {
-    let (counters, routes) = (settings.counters(), settings.rules.named_routes());
-    let allowances = possible_allowances(settings);
-    let refuses_first = |first: &Counter, second: &Counter| {
-        counts_all_of(first, second, settings.rules.routes())
-            && allowances.iter().all(|it| is_within(first.figures(it), second.figures(it)))
+fn never_binding(policy: &Policy, warnings: &mut Findings) {
+    let (limits, routes) = (policy.limits(), Vec::from_iter(policy.charged_routes()));
+    let plans = possible_plans(policy);
+    let refuses_first = |first: &Limit, second: &Limit| {
+        counts_all_of(first, second, policy.routes())
+            && plans.iter().all(|plan| {
+                let both = plan.figures[first.index].zip(plan.figures[second.index]);
+                both.is_none_or(|(tight, loose)| is_within(tight, loose))
+            })
     };
-    for counter in counters.iter().filter(|counter| counter.index.is_some()) {
+    for limit in &limits[NAMED..] {
         // A route without a path is called from code, which may give it any cost.
         let may_spend = |route: &Route| {
-            *counter.amounts(route).end() > 0
-                || (route.last_segment.is_none() && counter.weight(route).is_some())
+            *route.amounts(limit).end() > 0
+                || (route.last_segment.is_none()
+                    && !route.is_unlisted()
+                    && route.weight(limit).is_some())
         };
         // Of two limits that are alike, only the later is needless.
-        let is_tighter = |other: &&Counter| {
-            other.index != counter.index
-                && refuses_first(other, counter)
-                && (other.index < counter.index || !refuses_first(counter, other))
+        let is_tighter = |other: &&Arc<Limit>| {
+            other.index != limit.index
+                && refuses_first(other, limit)
+                && (other.index < limit.index || !refuses_first(limit, other))
         };
-        let why = if !routes.is_empty() && !routes.iter().any(may_spend) {
-            let what = match counter.limit.collections.is_empty() {
-                true => counter.limit.unit.as_str(),
+        let why = if !routes.is_empty() && !routes.iter().any(|route| may_spend(route)) {
+            let what = match limit.collections.is_empty() {
+                true => limit.unit.as_str(),
                 false => "records",
             };
             format!("none of its routes has {what} to count; name one that has in `routes`")
-        } else if let Some(other) = counters.iter().find(is_tighter) {
-            let other = other.index.map_or("[writes]".into(), |_| other.limit.key());
+        } else if let Some(other) = limits.iter().find(is_tighter) {
+            let other = if other.index < NAMED { "[writes]".into() } else { other.key() };
             format!("{other} always refuses first; lower its figures, or remove it")
         } else {
             continue;
         };
-        warnings.add(counter.limit.key(), format_args!("it can never bind, as {why}"));
+        warnings.add(limit.key(), format_args!("it can never bind, as {why}"));
     }
 }
 
 /// The host may put any account on any plan, and the account's own keys then change that plan.
-fn possible_allowances(settings: &Settings) -> HashSet<Allowance> {
-    let mut allowances = HashSet::new();
-    for account in settings.accounts.keys().map(|it| Some(it.as_str())).chain([None]) {
-        let plans = settings.plans.keys().map(|it| Some(it.as_str())).chain([None]);
-        allowances.extend(plans.filter_map(|plan| settings.allowance(account, plan)));
+fn possible_plans(policy: &Policy) -> HashSet<Plan> {
+    let (plans, mut possible) = (policy.plans(), HashSet::new());
+    for own in plans.accounts.values().map(Some).chain([None]) {
+        let names = plans.named.keys().map(|name| Some(name.as_str())).chain([None]);
+        possible.extend(names.map(|name| plans.resolve(own, name, &[]).into_owned()));
     }
-    allowances
+    possible
 }
 
 /// Whether every call spends at least as much of `wide` as of `narrow`, and calls that share a
 /// counter of `narrow` share one of `wide`.
-fn counts_all_of(wide: &Counter, narrow: &Counter, routes: &[Route]) -> bool {
-    let (ours, theirs) = (&wide.limit, &narrow.limit);
-    let covers = |route: &Route| match (wide.weight(route), narrow.weight(route)) {
+fn counts_all_of(wide: &Limit, narrow: &Limit, routes: &[Route]) -> bool {
+    let (ours, theirs) = (wide, narrow);
+    let covers = |route: &Route| match (route.weight(wide), route.weight(narrow)) {
         (_, None) => true,
         (None, Some(_)) => false,
         (Some(_), Some(weight)) if (ours.unit, theirs.unit) == (Unit::Ops, Unit::Calls) => {
@@ -122,7 +128,8 @@ fn counts_all_of(wide: &Counter, narrow: &Counter, routes: &[Route]) -> bool {
         }
         (Some(own), Some(weight)) => ours.unit == theirs.unit && own >= weight,
     };
-    (ours.is_shared || !theirs.is_shared)
+    (ours.counts == Counts::All || ours.counts == theirs.counts)
+        && (ours.is_shared || !theirs.is_shared)
         && (ours.scope.is_none() || ours.scope == theirs.scope)
         && (ours.collections.is_empty() || ours.collections == theirs.collections)
         && routes.iter().all(covers)

@@ -7,6 +7,7 @@ mod text;
 
 use std::{path::Path, process::ExitCode};
 
+use didbot_budget::Findings;
 use didbot_serve::write_meter::config::{Config, ConfigError};
 
 use crate::{
@@ -25,21 +26,22 @@ pub(crate) fn run(
         print(&format!("{:#}\n", json::report(&checked)))?;
     } else {
         let name = file.map_or("The library's defaults".into(), Path::to_string_lossy);
-        print(&text::report(&name, &checked?))?;
+        let (setup, warnings) = checked?;
+        print(&text::report(&name, &setup, &warnings))?;
     }
     Ok(code)
 }
 
-fn check(file: Option<&Path>, section: Option<&str>) -> Result<Setup, ConfigError> {
+fn check(file: Option<&Path>, section: Option<&str>) -> Result<(Setup, Findings), ConfigError> {
     let config =
         file.map(|file| Config::load_section(file, section)).transpose()?.unwrap_or_default();
-    let mut setup = Setup::new(config, Flags::default())?;
-    let mut warnings = pds_warnings::warnings(&setup.settings, setup.is_for_proxy());
+    let setup = Setup::new(config, Flags::default())?;
+    let mut warnings = setup.config.warnings(&setup.policy);
+    warnings.0.extend(pds_warnings::warnings(&setup.policy, setup.is_for_proxy()).0);
     if setup.is_for_proxy() {
         warnings.0.extend(setup.blob_limit_warnings().0);
     }
-    limits::warn(&setup.settings, &mut warnings);
+    limits::warn(&setup.policy, &mut warnings);
     warnings.0.extend(setup.keep_warnings().0);
-    setup.settings.warnings.0.extend(warnings.0);
-    Ok(setup)
+    Ok((setup, warnings))
 }

@@ -1,7 +1,6 @@
 //! How a config stands to the limits that Bluesky's relay sets on a host.
 
-use didbot_budget::{DAY, HOUR, Route, Unit};
-use didbot_serve::write_meter::config::{Counter, Settings};
+use didbot_budget::{DAY, HOUR, Limit, Policy, Route, Unit};
 use serde::Serialize;
 
 /// The relay's limits for a host whose account limit is the usual 100.
@@ -42,51 +41,50 @@ pub(super) struct Relay {
 
 impl Relay {
     /// `None` if the host has no AT Protocol methods.
-    pub(super) fn new(settings: &Settings) -> Option<Self> {
-        if !settings.rules.spec().builtin_routes {
+    pub(super) fn new(policy: &Policy) -> Option<Self> {
+        if !policy.options().builtin_routes {
             return None;
         }
-        let counters = settings.counters();
-        let shared = || counters.iter().filter(|counter| counter.limit.is_shared);
+        let limits = policy.limits().iter().map(|limit| &**limit);
+        let shared = || limits.clone().filter(|limit| limit.is_shared);
         let (mut routes, mut not_shared, mut not_metered) = (Vec::new(), Vec::new(), Vec::new());
         for (method, events) in METHODS {
-            let Some(route) = settings.rules.find("POST", &format!("/xrpc/{method}")) else {
+            let Some(route) = policy.find_listed("POST", &format!("/xrpc/{method}")) else {
                 not_metered.push(method);
                 continue;
             };
             routes.push((route, events));
-            if shared().all(|counter| least_amount(counter, route) == 0) {
+            if shared().all(|limit| least_amount(limit, route) == 0) {
                 not_shared.push(method);
             }
         }
-        let one_account = tightest(counters.iter(), &routes);
+        let one_account = tightest(limits.clone(), &routes);
         let all_accounts = tightest(shared(), &routes);
         Some(Self { limit: LIMIT, one_account, all_accounts, not_shared, not_metered })
     }
 }
 
-/// What every call of `route` spends of `counter`, at least.
-fn least_amount(counter: &Counter, route: &Route) -> u64 {
-    let is_certain = counter.is_unconditional() && counter.limit.unit != Unit::Bytes;
-    if is_certain { *counter.amounts(route).start() } else { 0 }
+/// What every call of `route` spends of `limit`, at least.
+fn least_amount(limit: &Limit, route: &Route) -> u64 {
+    let is_certain = limit.is_unconditional() && limit.unit != Unit::Bytes;
+    if is_certain { *route.amounts(limit).start() } else { 0 }
 }
 
-/// The most events that `routes` can make under those of `counters` that count them all.
+/// The most events that `routes` can make under those of `limits` that count them all.
 fn tightest<'a>(
-    counters: impl Iterator<Item = &'a Counter> + Clone,
+    limits: impl Iterator<Item = &'a Limit> + Clone,
     routes: &[(&Route, u64)],
 ) -> Option<Events> {
     let most_in = |span| {
-        let bound = |counter: &Counter| {
+        let bound = |limit: &Limit| {
             // The worst case spends it all on the route that makes the most events for its price.
-            let admitted = counter.limit.figures.most_in(span);
+            let admitted = limit.figures.most_in(span);
             routes.iter().try_fold(0, |most: u64, &(route, events)| {
-                let made =
-                    admitted.saturating_mul(events).checked_div(least_amount(counter, route));
+                let made = admitted.saturating_mul(events).checked_div(least_amount(limit, route));
                 Some(most.max(made?))
             })
         };
-        counters.clone().filter_map(bound).min()
+        limits.clone().filter_map(bound).min()
     };
     Some(Events { in_an_hour: most_in(HOUR)?, in_a_day: most_in(DAY)? })
 }

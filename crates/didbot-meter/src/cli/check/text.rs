@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use didbot_budget::{CallsSpec, Counts, DAY, Figures, Limit, RouteSpec, Unit};
-use didbot_serve::write_meter::config::{
-    Allowance, Headers, Mode, OnFailure, Settings, StoreSection,
+use didbot_budget::{
+    BYTES, CallLimits, DAY, Figures, Findings, Limit, NAMED, OPS, Plan, Policy, Route, Unit,
 };
+use didbot_serve::write_meter::config::{Headers, Mode, OnFailure, StoreSection};
 use humantime::format_duration;
 
 use super::{
@@ -13,6 +13,7 @@ use super::{
     relay::{Events, Relay},
 };
 use crate::{
+    cli::capacity::CapacityPlan,
     figures::{grouped, size},
     setup::{SecretSource, Setup},
 };
@@ -26,37 +27,36 @@ macro_rules! rows {
     ($($label:expr => $value:expr),* $(,)?) => { vec![$(($label.to_string(), $value.to_string())),*] };
 }
 
-pub(super) fn report(name: &str, setup: &Setup) -> String {
-    let settings @ Settings { writes, plans, accounts, rules, warnings, .. } = &setup.settings;
-    let spec = rules.spec();
-    let plans = plans.iter().map(|(name, plan)| (name.clone(), allowance(plan, settings)));
-    let accounts =
-        accounts.iter().map(|(name, it)| (name.escape_debug().to_string(), account(it, settings)));
-    let mut named = (rules.limits().iter().zip(spec.counts()))
-        .map(|(limit, counts)| (limit.name.to_string(), named_limit(limit, counts)));
+pub(super) fn report(name: &str, setup: &Setup, warnings: &Findings) -> String {
+    let (policy, all) = (&*setup.policy, setup.policy.plans());
+    let plans = all.named.iter().map(|(name, plan)| (name.clone(), allowance(plan, policy)));
+    let accounts = (all.accounts.iter())
+        .map(|(name, own)| (name.escape_debug().to_string(), account(&own.plan, policy)));
+    let mut named =
+        policy.limits()[NAMED..].iter().map(|limit| (limit.name.to_string(), named_limit(limit)));
     let routes_title =
-        if spec.builtin_routes { "Routes beside the built-in five" } else { "Routes" };
+        if policy.options().builtin_routes { "Routes beside the built-in five" } else { "Routes" };
     let sections = [
         ("Warnings", warnings.0.iter().map(|it| (it.key.clone(), it.message.clone())).collect()),
         ("Meter", meter(setup)),
         (
             "Each account's budget",
-            rows!["ops" => figures(Figures::Bucket(writes.ops), grouped), "bytes" => figures(Figures::Bucket(writes.bytes), size)],
+            rows!["ops" => figures(policy.limits()[OPS].figures, grouped), "bytes" => figures(policy.limits()[BYTES].figures, size)],
         ),
         ("Plans", plans.collect()),
         ("Accounts with their own", accounts.collect()),
-        ("Limits", limits(settings)),
-        ("Calls", calls(&spec.calls)),
-        (routes_title, spec.routes.iter().map(|(name, it)| (name.clone(), route(it))).collect()),
-        ("Buckets", named.by_ref().take(spec.buckets.len()).collect()),
-        ("Windows", named.collect()),
+        ("Limits", limits(setup)),
+        ("Calls", calls(&policy.options().calls)),
         (
-            "Calls that are too large ever to pass",
-            too_large(settings).iter().map(oversize).collect(),
+            routes_title,
+            policy.declared_routes().iter().map(|own| (own.name.to_string(), route(own))).collect(),
         ),
+        ("Buckets", named.by_ref().take(setup.config.buckets.len()).collect()),
+        ("Windows", named.collect()),
+        ("Calls that are too large ever to pass", too_large(policy).iter().map(oversize).collect()),
         ("Proxy", if setup.is_for_proxy() { proxy(setup) } else { Rows::new() }),
-        ("Capacity plan, for one account that writes flat out", plan(settings)),
-        ("Events for the relay", Relay::new(settings).map(relay).unwrap_or_default()),
+        ("Capacity plan, for one account that writes flat out", plan(setup)),
+        ("Events for the relay", Relay::new(policy).map(relay).unwrap_or_default()),
     ];
 
     let mut text = format!("{name}: a meter would start.\n");
@@ -70,7 +70,7 @@ pub(super) fn report(name: &str, setup: &Setup) -> String {
 }
 
 fn meter(setup: &Setup) -> Rows {
-    let file = setup.config.sections();
+    let file = &setup.config;
     rows![
         "mode" => match file.meter.mode {
             Mode::Enforce => "enforce",
@@ -78,6 +78,7 @@ fn meter(setup: &Setup) -> Rows {
         },
         "headers" => match file.meter.headers {
             Headers::Atproto => "atproto",
+            Headers::Ietf10 => "ietf-10",
             Headers::None => "none",
         },
         "store" => file.store.as_ref().map_or("in memory".into(), store),
@@ -120,36 +121,38 @@ fn amount(amount: u64, unit: Unit) -> String {
 }
 
 /// Ops, bytes, and the named limits whose figures are not the defaults.
-fn allowance(own: &Allowance, settings: &Settings) -> String {
-    let counters = settings.counters().into_iter();
-    let shown = counters.filter(|it| it.index.is_none() || it.figures(own) != it.limit.figures);
-    let parts = shown.map(|it| {
-        let show = if it.limit.unit == Unit::Bytes { size } else { grouped };
-        format!("{} {}", it.limit.name, figures(it.figures(own), show))
+fn allowance(own: &Plan, policy: &Policy) -> String {
+    let parts = policy.limits().iter().filter_map(|limit| {
+        let own =
+            own.figures[limit.index].filter(|own| limit.index < NAMED || *own != limit.figures)?;
+        let show = if limit.unit == Unit::Bytes { size } else { grouped };
+        Some(format!("{} {}", limit.name, figures(own, show)))
     });
     Vec::from_iter(parts).join("; ")
 }
 
-fn account(own: &Option<Allowance>, settings: &Settings) -> String {
-    let Some(own) = own else { return "exempt".into() };
-    let plan = own.plan.as_ref().map(|plan| format!("plan {plan}; "));
-    plan.unwrap_or_default() + &allowance(own, settings)
+fn account(own: &Plan, policy: &Policy) -> String {
+    if own.is_exempt {
+        return "exempt".into();
+    }
+    let plan = own.name.as_ref().map(|plan| format!("plan {plan}; "));
+    plan.unwrap_or_default() + &allowance(own, policy)
 }
 
-fn limits(settings: &Settings) -> Rows {
-    let limits = settings.rules.spec().limits;
+fn limits(setup: &Setup) -> Rows {
+    let (limits, file) = (setup.policy.options(), &setup.config.limits);
     let exact = |bytes: Option<u64>| bytes.map(|it| format!("{} ({})", size(it), grouped(it)));
     rows![
         "max_batch_writes" => grouped(limits.max_batch_writes.unwrap_or_default().into()),
         "max_body_bytes" => exact(limits.max_body_bytes).unwrap_or_default(),
         "max_blob_bytes" => exact(limits.max_blob_bytes).unwrap_or_default(),
-        "max_buffered_bytes" => size(settings.max_buffered_bytes),
-        "body_timeout" => format_duration(settings.body_timeout),
-        "max_scopes" => grouped(settings.max_scopes.into()),
+        "max_buffered_bytes" => size(file.max_buffered_bytes),
+        "body_timeout" => format_duration(file.body_timeout.0),
+        "max_scopes" => grouped(file.max_scopes.into()),
     ]
 }
 
-fn calls(CallsSpec { per_second, burst, in_flight, scope }: &CallsSpec) -> Rows {
+fn calls(CallLimits { per_second, burst, in_flight, scope }: &CallLimits) -> Rows {
     let figures = [("per_second", per_second), ("burst", burst), ("in_flight", in_flight)];
     let row = |(key, figure): (&str, &Option<u32>)| {
         Some((key.into(), format!("{} {}", grouped((*figure)?.into()), for_each(scope))))
@@ -157,7 +160,7 @@ fn calls(CallsSpec { per_second, burst, in_flight, scope }: &CallsSpec) -> Rows 
     figures.into_iter().filter_map(row).collect()
 }
 
-fn route(route: &RouteSpec) -> String {
+fn route(route: &Route) -> String {
     let request = route.path.as_ref().map(|path| format!("{} {path}", route.method()));
     let request = request.as_deref().unwrap_or("without HTTP");
     let ops = if route.ops == 1 { "op" } else { "ops" };
@@ -172,17 +175,17 @@ fn route(route: &RouteSpec) -> String {
     )
 }
 
-fn named_limit(limit: &Limit, counts: &Counts) -> String {
+fn named_limit(limit: &Limit) -> String {
     let figures = figures(limit.figures, |it| amount(it, limit.unit));
     let whose =
-        if limit.is_shared { "for all accounts together".into() } else { for_each(&counts.scope) };
+        if limit.is_shared { "for all accounts together".into() } else { for_each(&limit.scope) };
     let routes =
-        if counts.routes.is_empty() { "every route".into() } else { counts.routes.join(", ") };
+        if limit.routes.is_empty() { "every route".into() } else { limit.routes.join(", ") };
     let mut text = format!("{figures} {whose}, spent by {routes}");
-    if !counts.collections.is_empty() {
-        text += &format!("; only records{} count", only_in(&counts.collections));
+    if !limit.collections.is_empty() {
+        text += &format!("; only records{} count", only_in(&limit.collections));
     }
-    text.extend(counts.weights.iter().map(|(route, weight)| format!("; {route} counts {weight}")));
+    text.extend(limit.weights.iter().map(|(route, weight)| format!("; {route} counts {weight}")));
     text
 }
 
@@ -203,7 +206,7 @@ fn for_each(scope: &Option<String>) -> String {
 }
 
 fn proxy(setup: &Setup) -> Rows {
-    let file = &setup.config.sections().proxy;
+    let file = &setup.config.proxy;
     rows![
         "listen" => setup.listen,
         "upstream" => setup.upstream,
@@ -218,18 +221,18 @@ fn proxy(setup: &Setup) -> Rows {
     ]
 }
 
-fn plan(settings: &Settings) -> Rows {
-    let plan = settings.plan(&settings.writes);
+fn plan(setup: &Setup) -> Rows {
+    let (plan, capacity) = (CapacityPlan::new(setup), &setup.config.capacity);
     rows![
         "in any hour" => format!(
             "at most {} ops and {}", grouped(plan.max_ops_in_an_hour), size(plan.max_bytes_in_an_hour)
         ),
         "log in such an hour" => format!(
             "{}, {:.1}% of the log's budget of {}",
-            size(plan.max_log_bytes_in_an_hour), plan.percent_of_log_budget, size(settings.log_budget_bytes)
+            size(plan.max_log_bytes_in_an_hour), plan.percent_of_log_budget, size(capacity.log_budget_bytes)
         ),
         "log once the burst is spent" => format!("{} an hour", size(plan.sustained_log_bytes_per_hour)),
-        format!("log reaches {}", size(settings.checkpoint_log_bytes)) => format!(
+        format!("log reaches {}", size(capacity.checkpoint())) => format!(
             "in {}, or {} if every hour reached the bound",
             days_or_hours(plan.days_to_checkpoint), days_or_hours(plan.days_to_checkpoint_at_bound)
         ),

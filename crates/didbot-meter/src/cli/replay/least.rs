@@ -6,10 +6,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use didbot_budget::Policy;
 use didbot_budget::{
     Bucket, Cost, Figures, Limit, Micros, Rate, Route, Share, Unit, Usage, WindowLog, name,
 };
-use didbot_serve::write_meter::config::Settings;
 use didbot_serve::write_meter::{Account, Call};
 use serde::Serialize;
 
@@ -18,8 +18,6 @@ use crate::{
     limits::{self, Setting},
 };
 
-/// Where the named limits start in the list of [`limits::of`].
-const NAMED: usize = 2;
 const MAX_SHARED_BURST: u64 = 1 << 40;
 
 #[derive(Serialize)]
@@ -31,7 +29,7 @@ pub(super) struct Need {
 }
 
 pub(super) struct Least<'a> {
-    settings: &'a Settings,
+    policy: &'a Policy,
     accounts: HashMap<Account, AccountUse>,
     /// All that was taken from each shared bucket, by its place in the list of limits.
     shared: BTreeMap<usize, Vec<Spend>>,
@@ -66,25 +64,24 @@ struct Spend {
 }
 
 impl<'a> Least<'a> {
-    pub(super) fn new(settings: &'a Settings) -> Self {
-        Self { settings, accounts: HashMap::new(), shared: BTreeMap::new() }
+    pub(super) fn new(policy: &'a Policy) -> Self {
+        Self { policy, accounts: HashMap::new(), shared: BTreeMap::new() }
     }
 
     /// Counts `record`, whose call this config prices as `call` and `cost`.
     pub(super) fn add(&mut self, record: &Record, route: &Route, call: &Call, cost: Cost) {
         let number = self.accounts.len() as u32;
         let account = self.accounts.entry(record.account.clone()).or_insert_with(|| {
-            let mut limits = limits::of(self.settings, Some(record.account.as_str()));
+            let mut limits = limits::of(self.policy, Some(record.account.as_str()));
             let is_exempt = limits[0].is_none();
-            limits.push(limits::calls(self.settings).filter(|_| !is_exempt));
+            limits.push(limits::calls(self.policy).filter(|_| !is_exempt));
             AccountUse {
                 number,
                 limits: limits.into_iter().map(|it| it.map(LimitUse::new)).collect(),
             }
         });
-        let named = route.limits.iter().map(|&(index, weight)| (NAMED + index, weight));
         let calls = account.limits.len() - 1;
-        for (index, weight) in [(0, 1), (1, 1), (calls, 1)].into_iter().chain(named) {
+        for (index, weight) in route.limits.iter().copied().chain([(calls, 1)]) {
             let Some(used) = &mut account.limits[index] else { continue };
             let spend = Spend {
                 at: record.at,
@@ -104,7 +101,8 @@ impl<'a> Least<'a> {
     pub(super) fn finish(self) -> Vec<Need> {
         let mut needs = BTreeMap::<(Option<&str>, usize), (&Limit, u64)>::new();
         for (account, used) in &self.accounts {
-            let own = Some(account.as_str()).filter(|it| self.settings.accounts.contains_key(*it));
+            let own =
+                Some(account.as_str()).filter(|it| self.policy.plans().accounts.contains_key(*it));
             for (index, used) in used.limits.iter().enumerate() {
                 let Some(LimitUse { limit, peak: peak @ 1.., .. }) = used else { continue };
                 let owner = own.filter(|_| &*limit.name != name::CALLS);
@@ -113,11 +111,11 @@ impl<'a> Least<'a> {
             }
         }
         for (&index, spends) in &self.shared {
-            let limit = &self.settings.rules.limits()[index - NAMED];
+            let limit = &self.policy.limits()[index];
             if let Figures::Bucket(rate) = limit.figures {
                 needs.insert(
                     (None, index),
-                    (limit, least_shared_burst(rate, spends, self.accounts.len())),
+                    (&**limit, least_shared_burst(rate, spends, self.accounts.len())),
                 );
             }
         }
@@ -130,7 +128,7 @@ impl<'a> Least<'a> {
 
     /// The startup checks want the two bursts to hold the largest request.
     fn floor(&self, limit: &Limit) -> u64 {
-        let largest = self.settings.rules.named_routes().iter().map(Route::max_cost);
+        let largest = self.policy.named_routes().iter().map(Route::max_cost);
         match &*limit.name {
             name::OPS => largest.map(|it| it.ops).max().unwrap_or(0),
             name::BYTES => largest.map(|it| it.bytes).max().unwrap_or(0),

@@ -12,7 +12,8 @@ use std::{
 
 use anyhow::Context;
 use didbot_budget::Micros;
-use didbot_serve::write_meter::config::{Mode, Settings};
+use didbot_budget::Policy;
+use didbot_serve::write_meter::config::Mode;
 use didbot_serve::write_meter::{Account, Call, Config, ManualClock, RefusalKind, WriteMeter};
 use futures_util::FutureExt;
 
@@ -28,7 +29,7 @@ use crate::{
 
 pub(crate) fn run(file: &Path, state_dir: Option<PathBuf>, as_json: bool) -> anyhow::Result<()> {
     let setup = Setup::new(Config::load(file)?, Flags::default())?;
-    let dir = state_dir.or_else(|| setup.config.sections().proxy.state_dir.clone());
+    let dir = state_dir.or_else(|| setup.config.proxy.state_dir.clone());
     let dir = dir.context("set proxy.state_dir in the config, or give --state-dir")?;
     let report = replay(&setup, &dir)?;
     let text = match as_json {
@@ -55,7 +56,7 @@ pub(crate) fn replay(setup: &Setup, dir: &Path) -> anyhow::Result<Report> {
 }
 
 struct Replay<'a> {
-    settings: &'a Settings,
+    policy: &'a Policy,
     meter: WriteMeter,
     clock: ManualClock,
     /// The times of the first call and the latest.
@@ -66,24 +67,24 @@ struct Replay<'a> {
 }
 
 impl<'a> Replay<'a> {
-    fn new(Setup { config, settings, .. }: &'a Setup) -> anyhow::Result<Self> {
+    fn new(Setup { config, policy, .. }: &'a Setup) -> anyhow::Result<Self> {
         // In memory, so that the live budgets are not touched, and enforcing, so that we see refusals.
         let mut config = config.clone();
-        config.sections_mut().store = None;
-        config.sections_mut().meter.mode = Mode::Enforce;
+        config.store = None;
+        config.meter.mode = Mode::Enforce;
         let clock = ManualClock::new();
         let uncertain = Uncertain {
-            has_in_flight_cap: settings.rules.spec().calls.in_flight.is_some(),
-            counts_collections: settings.rules.limits().iter().any(|it| !it.collections.is_empty()),
+            has_in_flight_cap: policy.options().calls.in_flight.is_some(),
+            counts_collections: policy.limits().iter().any(|it| !it.collections.is_empty()),
             ..Uncertain::default()
         };
         Ok(Self {
-            settings,
+            policy,
             meter: WriteMeter::builder(&config).clock(clock.clone()).build()?,
             clock,
             span: None,
             accounts: HashMap::new(),
-            least: Least::new(settings),
+            least: Least::new(policy),
             uncertain,
         })
     }
@@ -107,7 +108,7 @@ impl<'a> Replay<'a> {
             self.uncertain.merged += refused.count.saturating_sub(1);
         }
 
-        let route = self.settings.rules.route(call.name());
+        let route = self.policy.route(call.name());
         if *route.name != *call.name() {
             self.uncertain.unrouted += record.count();
             return;

@@ -31,14 +31,20 @@ impl Cause {
     }
 }
 
-impl ConfigError {
-    #[doc(hidden)]
-    pub fn from_findings(findings: Findings) -> Self {
+impl From<Findings> for ConfigError {
+    fn from(findings: Findings) -> Self {
         Cause::Refused(findings).into_error()
+    }
+}
+
+impl ConfigError {
+    pub(crate) fn new(key: &str, message: impl std::fmt::Display) -> Self {
+        let mut findings = Findings::default();
+        findings.add(key, message);
+        findings.into()
     }
 
     /// What the startup checks found; nothing if the config could not be read.
-    #[doc(hidden)]
     pub fn findings(&self) -> &[Finding] {
         match &*self.0 {
             Cause::Refused(findings) => &findings.0,

@@ -34,7 +34,7 @@ pub(crate) fn hint(line: &str, key: Option<&str>, message: &str) -> Option<Strin
             r#"write an IP address and a port in quotes, as in "127.0.0.1:3001"; a host name such as localhost is not looked up"#
         }
         Some(key)
-            if ["timeout", "period", "keep"].iter().any(|it| key.ends_with(it))
+            if ["timeout", "period", "keep", "hold"].iter().any(|end| key.ends_with(end))
                 && wants("a string") =>
         {
             r#"write a time in quotes with its unit, as in "30s" or "5m""#
@@ -53,9 +53,9 @@ fn is_header_with_dots(code: &str) -> bool {
 
 /// `3_600`, if the value at the start of `text` is `3,600`, `3.600`, `3 600` or `3'600`.
 fn grouped_number(text: &str) -> Option<String> {
-    let is_separator = |it: char| ",.'’".contains(it) || it.is_whitespace();
+    let is_separator = |c: char| ",.'’".contains(c) || c.is_whitespace();
     let text = text.trim_start();
-    let end = text.find(|it: char| !it.is_ascii_digit() && !is_separator(it));
+    let end = text.find(|c: char| !c.is_ascii_digit() && !is_separator(c));
     let (number, rest) = text.split_at(end.unwrap_or(text.len()));
     // More may follow only in an inline table. Otherwise this is a size or an address.
     if !rest.is_empty() && !rest.starts_with('}') && !number.trim_end().ends_with(',') {

@@ -1,35 +1,42 @@
-//! The config file of didbot's write meter.
+//! A meter's config: each section of the file, as a type.
 //!
 //! Reading a [`Config`] checks its syntax and its keys. Building a meter from it then checks that
 //! the settings work together.
 
-mod allowance;
-mod counter;
-mod error;
-mod file;
-mod hint;
-mod maxima;
-mod plan;
+// Each module uses only those below it.
+mod policy;
 mod read;
-#[expect(missing_docs, reason = "the fields are the keys of the config reference")]
-mod sections;
-mod settings;
-mod size;
-mod spec;
-#[expect(missing_docs, reason = "the fields are the keys of the config reference")]
-mod store;
-mod time;
 mod warnings;
-mod writes;
 
-pub use didbot_budget::{Finding, Findings};
-pub use error::ConfigError;
-pub use file::Config;
-pub use writes::WritesSection;
+mod figures;
 
-pub use allowance::Allowance;
-pub use counter::Counter;
-pub use plan::CapacityPlan;
-pub use sections::{Headers, Mode, ProxySection, Sections};
-pub use settings::{MAX_ACCOUNT_BYTES, Owner, Settings};
-pub use store::{OnFailure, StoreAddress, StoreSection, StoreUrl};
+mod sections;
+
+mod limits;
+mod store;
+
+mod error;
+mod hint;
+mod value;
+
+pub use didbot_budget::{Counts, PaidBy, Unit, Unlisted};
+
+#[cfg(feature = "redis")]
+pub(crate) use self::store::StoreAddress;
+pub use self::{
+    error::ConfigError,
+    limits::{
+        AccountSection, BucketFigures, BucketSection, PlanSection, WindowFigures, WindowSection,
+        WritesSection,
+    },
+    sections::{
+        AddressesSection, CallsSection, CapacitySection, Config, Headers, LimitsSection,
+        MeterSection, Mode, ProxySection, RouteSection,
+    },
+    store::{OnFailure, StoreSection, StoreUrl},
+    value::{Size, Time},
+};
+pub(super) use self::{
+    figures::{changes, clamp},
+    policy::MAX_ACCOUNT_BYTES,
+};

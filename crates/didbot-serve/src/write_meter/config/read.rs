@@ -8,11 +8,10 @@ use toml::{
     de::{DeTable, DeValue},
 };
 
-use crate::write_meter::config::{
+use super::{
     error::{Cause, ConfigError},
-    file::Config,
     hint::hint,
-    sections::SECTION_NAMES,
+    sections::{Config, SECTION_NAMES},
     store::redact,
 };
 
@@ -31,7 +30,6 @@ impl Config {
 
     /// Reads the part of a host's own file that is under the dotted key `section`. With `"."`, it
     /// reads our sections from the top of the file and ignores the rest.
-    #[doc(hidden)]
     pub fn load_section(path: &Path, section: Option<&str>) -> Result<Self, ConfigError> {
         let text = File::open(path)
             .and_then(|file| io::read_to_string(file.take(MAX_CONFIG_BYTES + 1)))

@@ -15,7 +15,11 @@ use super::{
     response::{self, HeaderStyle, OnRefusal},
 };
 use crate::write_meter::{
-    account::Account, decide::Attempt, meter::WriteMeter, permit::Permit, refusal::Cause,
+    account::Account,
+    decide::{Active, Attempt},
+    meter::WriteMeter,
+    permit::Permit,
+    refusal::Cause,
 };
 
 /// A meter, with the options of one layer.
@@ -29,35 +33,41 @@ pub(super) struct Admitter {
 impl Admitter {
     /// Whether [`admit`](Self::admit) may have to wait: for an extractor, a body or a store.
     pub(super) fn may_wait(&self, route: &Route, length: Length) -> bool {
-        self.auth.is_some() || length.must_read(route) || self.meter.0.decider.store.is_remote()
+        self.auth.is_some() || length.must_read(route) || self.meter.0.store.is_remote()
     }
 
     /// Decides on a request. The error is the answer to send, and the request is then discarded.
     pub(super) async fn admit(
         &self,
+        active: &Active,
         route: &Route,
         length: Length,
         request: &mut Request,
     ) -> Result<Admitted, Response> {
         let meter = &self.meter.0;
         let is_decided = nested::is_decided(request, meter.id, route);
-        if let Some(auth) = self.auth.as_ref().filter(|it| !is_decided || !it.has_run(request)) {
+        if let Some(auth) = self.auth.as_ref().filter(|auth| !is_decided || !auth.has_run(request))
+        {
             auth.run(request).await.inspect_err(|_| self.meter.discard(mem::take(request)))?;
         }
-        let style = HeaderStyle::new(meter.has_atproto_headers, request.headers());
+        let style = HeaderStyle::new(active, request.headers());
         if is_decided {
             return Ok(Admitted { permit: Permit::free(), style });
         }
         let account = request.extensions().get::<Account>().cloned();
         let mut call = length.call(route, request);
         let outcome = match &account {
-            Some(account) => self.decide(account, route, length, &mut call, request).await,
+            Some(account) => self.decide(active, account, route, length, &mut call, request).await,
             None => Err(self.no_account()),
         };
-        match meter.decider.conclude(account.as_ref(), route, &call, outcome) {
+        match meter.conclude(active, account.as_ref(), route, &call, outcome) {
             Ok(permit) => {
-                if let Some(bytes) = length.streamed(route).filter(|_| meter.decider.is_enforced) {
-                    body::require_length(request.body_mut(), bytes, meter.body_timeout);
+                if let Some(bytes) = length.streamed(route).filter(|_| active.is_enforced()) {
+                    body::require_length(
+                        request.body_mut(),
+                        bytes,
+                        active.config.limits.body_timeout.0,
+                    );
                 }
                 if account.is_some() {
                     nested::set_decided(request, meter.id, route);
@@ -73,28 +83,32 @@ impl Admitter {
 
     async fn decide(
         &self,
+        active: &Active,
         account: &Account,
         route: &Route,
         length: Length,
         call: &mut Call,
         request: &mut Request,
     ) -> Result<Permit, Cause> {
-        let decider = &self.meter.0.decider;
-        let mut attempt = decider.begin(account, route, call);
+        let mut attempt = self.meter.0.begin(active, account, route, call);
         request::check_plain(request.headers(), route)?;
         if length.must_read(route) && attempt.exceeded.is_none() {
-            decider.check_size(&attempt, call)?;
+            attempt.check_size(call)?;
             // Boxed, so that a request that reads no body has a small future.
-            match Box::pin(self.read_and_price(&attempt, route, call, request)).await {
-                Err(Cause::Exceeded(exceeded)) => attempt.exceeded = Some(exceeded),
+            match Box::pin(self.read_and_price(active, &attempt, route, call, request)).await {
+                Err(Cause::Exceeded(exceeded)) => attempt.exceeded = Some(exceeded.into()),
                 result => result?,
             }
         }
-        decider.reserve(&mut attempt, call).await
+        match attempt.reserve_plain(call) {
+            Some(permit) => Ok(permit),
+            None => attempt.reserve(call).await,
+        }
     }
 
     async fn read_and_price(
         &self,
+        active: &Active,
         Attempt { payer, .. }: &Attempt<'_>,
         route: &Route,
         call: &mut Call,
@@ -102,15 +116,17 @@ impl Admitter {
     ) -> Result<(), Cause> {
         let meter = &self.meter.0;
         // Reading makes hyper send `100 Continue`, so a body that is refused later must be drained.
-        if meter.decider.is_enforced {
+        if active.is_enforced() {
             request.headers_mut().remove(EXPECT);
         }
-        let burst = payer.plan.allowance.as_ref().map(|allowance| allowance.bytes.burst);
+        let burst = payer.rates().map(|[_, bytes]| bytes.burst);
         // A plan's burst may be less than the route's limit.
         let max_bytes = route.max_bytes.into_iter().chain(burst).min().unwrap_or(u64::MAX);
-        let reservation = meter.buffers.reservation(payer.key, burst);
+        let limits = &active.config.limits;
+        let max_total = limits.max_buffered_bytes.max(active.largest_body);
+        let reservation = meter.buffers.reservation(payer.key, burst, max_total);
         let mut bytes =
-            body::read(request.body_mut(), max_bytes, meter.body_timeout, reservation).await?;
+            body::read(request.body_mut(), max_bytes, limits.body_timeout.0, reservation).await?;
         if !route.reads_body() {
             call.set_cost(route.ops, bytes.len());
             return Ok(());
@@ -120,7 +136,7 @@ impl Admitter {
 
     fn no_account(&self) -> Cause {
         if self.auth.is_none() {
-            self.meter.0.decider.observer.log.hint_at_layer_order();
+            self.meter.0.observer.log.hint_at_layer_order();
         }
         Cause::NoAccount
     }

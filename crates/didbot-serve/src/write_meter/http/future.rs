@@ -6,12 +6,17 @@ use std::{
 
 use axum_core::{BoxError, body::Body, extract::Request, response::Response};
 use bytes::Bytes;
+use didbot_budget::Outcome;
 use futures_util::{FutureExt, future::BoxFuture};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::response::HeaderStyle;
-use crate::write_meter::{permit::Permit, policy::Settlement, refusal::Refusal, spent::Spent};
+use crate::write_meter::{
+    charge::{Settlement, Spent},
+    permit::Permit,
+    refusal::Refusal,
+};
 
 /// Put this into a response's extensions to give back the charge for a request that wrote nothing.
 ///
@@ -37,19 +42,22 @@ pub(super) struct Admitted {
 
 impl Admitted {
     async fn settle(self, settlement: Settlement, mut response: Response) -> Response {
-        let level = self.permit.finish(settlement).await;
-        self.style.add_to_admitted(&mut response, level);
+        let quota = self.permit.close(settlement).await;
+        self.style.add_to_admitted(&mut response, quota);
         response
     }
 }
 
 /// What a response says of its request's cost. A [`Refusal`] is that of a meter further in.
-fn settlement(response: &Response) -> Option<Settlement> {
+fn settlement(response: &Response) -> Settlement {
     let extensions = response.extensions();
     if extensions.get::<Refund>().is_some() || extensions.get::<Refusal>().is_some() {
-        return Some(Settlement::Refund);
+        return Settlement::Refund;
     }
-    extensions.get::<Spent>().copied().map(Settlement::Spent)
+    let is_failure = response.status().is_client_error();
+    let outcome = if is_failure { Outcome::Failure } else { Outcome::Success };
+    let spent = extensions.get::<Spent>().copied().unwrap_or(outcome.into());
+    Settlement::Spent(spent.with_outcome(spent.outcome.unwrap_or(outcome)))
 }
 
 /// Ends with a request for the handler, or with the answer that is sent instead.
@@ -106,10 +114,11 @@ where
                     let mut response = result.inspect_err(|_| *admitted = None)?.map(Body::new);
                     // It is taken, so that the call is no longer in flight even if this future is kept.
                     let Some(admitted) = admitted.take() else { return Poll::Ready(Ok(response)) };
-                    let Some(settlement) = settlement(&response) else {
-                        admitted.style.add_to_admitted(&mut response, admitted.permit.ops_level());
+                    let settlement = settlement(&response);
+                    if !admitted.permit.is_changed_by(settlement) {
+                        admitted.style.add_to_admitted(&mut response, admitted.permit.quota());
                         return Poll::Ready(Ok(response));
-                    };
+                    }
                     Self::answer(admitted.settle(settlement, response).boxed())
                 }
                 Projection::Answering { response } => return response.poll_unpin(cx).map(Ok),

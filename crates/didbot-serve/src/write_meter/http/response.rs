@@ -15,8 +15,10 @@ use http::{
 use serde::Serialize;
 
 use crate::write_meter::{
+    config::Headers,
+    decide::Active,
     refusal::{Cause, Exceeded, Refusal, RefusalKind},
-    store::OpsLevel,
+    store::Quota,
 };
 
 const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
@@ -35,20 +37,24 @@ pub(super) struct HeaderStyle {
 }
 
 impl HeaderStyle {
-    pub(super) fn new(is_atproto: bool, request: &HeaderMap) -> Self {
+    pub(super) fn new(active: &Active, request: &HeaderMap) -> Self {
+        let is_atproto = active.is_enforced() && active.config.meter.headers == Headers::Atproto;
         Self { is_atproto, is_cross_origin: request.contains_key(ORIGIN) }
     }
 
-    /// Tells the ops bucket in a handler's response, unless that has a tighter limit to tell.
-    pub(super) fn add_to_admitted(self, response: &mut Response, ops: Option<OpsLevel>) {
-        let Some(OpsLevel { rate, deficit }) = ops.filter(|_| self.is_atproto) else { return };
-        let remaining = rate.remaining(deficit);
+    /// Tells the tightest limit in a handler's response, unless that has a tighter one to tell.
+    pub(super) fn add_to_admitted(self, response: &mut Response, quota: Option<Quota>) {
+        let Some(Quota { name, size, remaining, reset_in, span }) =
+            quota.filter(|_| self.is_atproto)
+        else {
+            return;
+        };
         let theirs = response.headers().get(REMAINING);
         let theirs = theirs.and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
         let is_tighter = theirs.is_some_and(|theirs| theirs < remaining);
         if !is_tighter && !is_limited(response) {
-            let (reset_in, span) = (rate.time_for(deficit), rate.time_to_fill());
-            self.add_rate_limit(response.headers_mut(), rate.burst, remaining, reset_in, span);
+            response.headers_mut().insert(NAME, text(&name));
+            self.add_rate_limit(response.headers_mut(), size, remaining, reset_in, span);
         }
     }
 
@@ -96,6 +102,7 @@ impl Refusal {
             RefusalKind::RateLimitExceeded => StatusCode::TOO_MANY_REQUESTS,
             RefusalKind::InvalidRequest => StatusCode::BAD_REQUEST,
             RefusalKind::AuthMissing => StatusCode::UNAUTHORIZED,
+            RefusalKind::Forbidden => StatusCode::FORBIDDEN,
             RefusalKind::RequestTimeout => StatusCode::REQUEST_TIMEOUT,
             RefusalKind::PayloadTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             RefusalKind::UnsupportedMediaType => StatusCode::UNSUPPORTED_MEDIA_TYPE,

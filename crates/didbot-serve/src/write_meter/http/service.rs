@@ -4,9 +4,10 @@ use std::{
     task::{Context, Poll},
 };
 
+use arc_swap::Guard;
 use axum_core::{BoxError, body::Body, extract::Request, response::Response};
 use bytes::Bytes;
-use didbot_budget::is_budget_path;
+use didbot_budget::{PaidBy, is_budget_path};
 use futures_util::FutureExt;
 use http::Method;
 use tower_service::Service;
@@ -48,18 +49,20 @@ where
         if request.method() == Method::GET && is_budget_path(path) {
             return ResponseFuture::answer(tell_budget(self.admitter.clone(), request).boxed());
         }
-        let (rules, method) =
-            (&self.admitter.meter.0.decider.policy.rules, request.method().as_str());
+        let active = self.admitter.meter.0.active();
+        let (policy, method) = (&active.policy, request.method().as_str());
         // A layer in front may have rewritten the path since axum noted the original.
-        let rewritten = || rules.find_built_in(method, request.uri().path());
-        let Some(route) = rules.find(method, path).or_else(rewritten) else {
+        let rewritten = || policy.find_built_in(method, request.uri().path());
+        let route = policy.find_listed(method, path).or_else(rewritten);
+        let Some(route) = route.filter(|route| route.payer != PaidBy::Nobody) else {
             return ResponseFuture::handle(self.inner.call(request), None);
         };
         let length = Length::of(&request, route);
 
         // Most writes wait for nothing, so their future can stay on the stack.
         if !self.admitter.may_wait(route, length) {
-            let outcome = pin!(self.admitter.admit(route, length, &mut request)).now_or_never();
+            let outcome =
+                pin!(self.admitter.admit(&active, route, length, &mut request)).now_or_never();
             return match outcome.expect("it waits for nothing") {
                 Ok(admitted) => ResponseFuture::handle(self.inner.call(request), Some(admitted)),
                 Err(response) => ResponseFuture::answer(async { response }.boxed()),
@@ -67,9 +70,10 @@ where
         }
 
         let (admitter, route) = (self.admitter.clone(), route.index);
+        let active = Guard::into_inner(active);
         let admission = async move {
-            let route = &admitter.meter.0.decider.policy.rules.routes()[route];
-            Ok((admitter.admit(route, length, &mut request).await?, request))
+            let route = &active.policy.routes()[route];
+            Ok((admitter.admit(&active, route, length, &mut request).await?, request))
         };
         // The service that was polled ready goes with the request, and its clone stays.
         let clone = self.inner.clone();

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use didbot_budget::{Call, Route, Rules, name};
+use didbot_budget::{Call, NAMED, Policy, Route, name};
 use metrics::{Key, Label, Level, Metadata, Unit, describe_counter, describe_gauge};
 
 use crate::write_meter::refusal::{Refusal, RefusalKind};
@@ -14,7 +14,8 @@ const ACCOUNTS: &str = "didbot_accounts_tracked";
 const STORE_FAILURES: &str = "didbot_store_failures_total";
 
 /// The refusals whose `limit` label is their kind, since no limit with a wait refused them.
-const KINDS: [RefusalKind; 6] = [
+const KINDS: [RefusalKind; 7] = [
+    RefusalKind::Forbidden,
     RefusalKind::InvalidRequest,
     RefusalKind::AuthMissing,
     RefusalKind::RequestTimeout,
@@ -24,7 +25,7 @@ const KINDS: [RefusalKind; 6] = [
 ];
 
 /// Each route's keys, made beforehand so that counting does not allocate.
-pub(super) struct Metrics(Vec<RouteKeys>);
+pub(crate) struct Metrics(Vec<RouteKeys>);
 
 struct RouteKeys {
     admitted: Key,
@@ -34,15 +35,16 @@ struct RouteKeys {
 }
 
 impl Metrics {
-    pub(super) fn new(rules: &Rules, is_enforced: bool) -> Self {
+    pub(crate) fn new(policy: &Policy, is_enforced: bool) -> Self {
         describe_counter!(DECISIONS, "The write meter's decisions, by route, outcome and limit");
         describe_counter!(OPS, "Write ops admitted, before refunds");
         describe_counter!(BYTES, Unit::Bytes, "Request bytes admitted, before refunds");
         describe_gauge!(ACCOUNTS, "Accounts whose buckets or windows are in memory");
         describe_counter!(STORE_FAILURES, "Requests that the shared store did not answer");
         let refused = if is_enforced { "refused" } else { "shadow_refused" };
-        let routes =
-            Vec::from_iter(rules.routes().iter().map(|it| RouteKeys::new(rules, it, refused)));
+        let routes = Vec::from_iter(
+            policy.routes().iter().map(|route| RouteKeys::new(policy, route, refused)),
+        );
         // Prometheus's `rate()` misses the first event of a series that did not start at 0.
         for RouteKeys { admitted, ops, bytes, refused } in &routes {
             [admitted, ops, bytes].into_iter().chain(refused.values()).for_each(|key| add(key, 0));
@@ -68,16 +70,17 @@ impl Metrics {
 }
 
 impl RouteKeys {
-    fn new(rules: &Rules, route: &Route, refused: &'static str) -> Self {
+    fn new(policy: &Policy, route: &Route, refused: &'static str) -> Self {
         let name = Label::new("route", route.name.clone());
         let decisions = |outcome: &'static str, limit: Arc<str>| {
             let labels = [name.clone(), Label::new("outcome", outcome), Label::new("limit", limit)];
             Key::from_parts(DECISIONS, labels.to_vec())
         };
-        let named = route.limits.iter().map(|&(index, _)| rules.limits()[index].name.clone());
+        let named =
+            route.limits.iter().skip(NAMED).map(|&(index, _)| policy.limits()[index].name.clone());
         let can_refuse = |name: &&str| match *name {
-            name::CALLS => rules.calls_rate().is_some(),
-            name::SCOPES => rules.spec().max_scopes.is_some(),
+            name::CALLS => policy.options().calls.rate().is_some(),
+            name::SCOPES => policy.options().max_scopes.is_some(),
             _ => true,
         };
         let limits = name::ALL
@@ -89,7 +92,10 @@ impl RouteKeys {
             admitted: decisions("admitted", "none".into()),
             ops: Key::from_parts(OPS, vec![name.clone()]),
             bytes: Key::from_parts(BYTES, vec![name.clone()]),
-            refused: limits.chain(named).map(|it| (it.clone(), decisions(refused, it))).collect(),
+            refused: limits
+                .chain(named)
+                .map(|limit| (limit.clone(), decisions(refused, limit)))
+                .collect(),
         }
     }
 }

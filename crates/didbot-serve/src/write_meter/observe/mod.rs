@@ -3,29 +3,42 @@
 mod log;
 #[cfg(feature = "metrics")]
 mod metrics;
+/// Without the feature, nothing is counted.
+#[cfg(not(feature = "metrics"))]
+mod metrics {
+    use didbot_budget::{Call, Policy, Route};
 
-use didbot_budget::{Call, Route, Rules};
+    pub(crate) struct Metrics;
+
+    impl Metrics {
+        pub(crate) fn new(_: &Policy, _is_enforced: bool) -> Self {
+            Self
+        }
+
+        pub(super) fn count(&self, _: &Route, _: &Call, _: Option<&super::Refusal>) {}
+    }
+
+    pub(crate) fn accounts_tracked(_change: isize) {}
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn store_failures(_count: u64) {}
+}
+
+use didbot_budget::{Call, Route};
 
 use self::log::RefusalLog;
-#[cfg(feature = "metrics")]
-pub(super) use self::metrics::accounts_tracked;
-#[cfg(all(feature = "metrics", feature = "redis"))]
+#[cfg(feature = "redis")]
 pub(super) use self::metrics::store_failures;
+pub(super) use self::metrics::{Metrics, accounts_tracked};
 use super::{account::Account, clock::Clock, refusal::Refusal};
-
-#[cfg(not(feature = "metrics"))]
-pub(super) fn accounts_tracked(_change: isize) {}
-
-#[cfg(all(not(feature = "metrics"), feature = "redis"))]
-pub(super) fn store_failures(_count: u64) {}
 
 /// One decision of the meter, as [`on_decision`](super::WriteMeterBuilder::on_decision) sees it.
 #[derive(Clone, Copy, Debug)]
 pub struct Decision<'a> {
-    account: Option<&'a Account>,
-    call: &'a Call,
-    refusal: Option<&'a Refusal>,
-    is_enforced: bool,
+    pub(super) account: Option<&'a Account>,
+    pub(super) call: &'a Call,
+    pub(super) refusal: Option<&'a Refusal>,
+    pub(super) is_enforced: bool,
 }
 
 impl<'a> Decision<'a> {
@@ -55,37 +68,21 @@ pub(super) type Hook = Box<dyn Fn(&Decision<'_>) + Send + Sync>;
 pub(super) struct Observer {
     hook: Option<Hook>,
     pub(super) log: RefusalLog,
-    #[cfg(feature = "metrics")]
-    metrics: metrics::Metrics,
-    is_enforced: bool,
 }
 
 impl Observer {
-    #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
-    pub(super) fn new(rules: &Rules, hook: Option<Hook>, is_enforced: bool, clock: Clock) -> Self {
-        Self {
-            hook,
-            log: RefusalLog::new(clock),
-            #[cfg(feature = "metrics")]
-            metrics: metrics::Metrics::new(rules, is_enforced),
-            is_enforced,
-        }
+    pub(super) fn new(hook: Option<Hook>, clock: Clock) -> Self {
+        Self { hook, log: RefusalLog::new(clock) }
     }
 
-    pub(super) fn observe(
-        &self,
-        account: Option<&Account>,
-        route: &Route,
-        call: &Call,
-        refusal: Option<&Refusal>,
-    ) {
-        if let Some(refusal) = refusal {
-            self.log.refused(account, route, refusal, self.is_enforced);
+    #[inline]
+    pub(super) fn observe(&self, decision: Decision<'_>, route: &Route, metrics: &Metrics) {
+        if let Some(refusal) = decision.refusal {
+            self.log.refused(decision.account, route, refusal, decision.is_enforced);
         }
-        #[cfg(feature = "metrics")]
-        self.metrics.count(route, call, refusal);
+        metrics.count(route, decision.call, decision.refusal);
         if let Some(hook) = &self.hook {
-            hook(&Decision { account, call, refusal, is_enforced: self.is_enforced });
+            hook(&decision);
         }
     }
 }

@@ -1,65 +1,101 @@
 //! How a limit stands. Both stores report this, so waits and remainders are worked out once.
 
-use didbot_budget::{Micros, Rate, Share, Usage};
+use compact_str::CompactString;
+use didbot_budget::{Limit, Micros, OPS, Rate, Share, Unit, Usage};
 
-use crate::write_meter::{policy::Limit, refusal::Exceeded};
+use crate::write_meter::refusal::Exceeded;
 
-/// The counter of one charge, before that charge.
+/// One counter at one moment.
 #[derive(Clone, Copy)]
-pub(super) enum Level<'a> {
+pub(crate) enum Level {
     Bucket {
-        rate: &'a Rate,
+        rate: Rate,
         deficit: u128,
     },
     /// `usage` is that of the account that asks, as of `now`.
     Shared {
-        share: &'a Share,
+        share: Share,
         deficit: u128,
         usage: Usage,
         now: Micros,
     },
-    /// `wait` is the time until the charge fits, if it does not now.
     Window {
+        size: u64,
+        period: Micros,
         remaining: u64,
+        /// The time until the amount that was asked about fits, if it does not now.
         wait: Option<Micros>,
+        empty_in: Micros,
     },
 }
 
-impl Level<'_> {
-    pub(super) fn remaining(self) -> u64 {
-        match self {
+impl Level {
+    #[inline]
+    pub(crate) fn remaining(&self) -> u64 {
+        match *self {
             Self::Bucket { rate, deficit } => rate.remaining(deficit),
             Self::Shared { share, deficit, usage, .. } => share.remaining(deficit, usage),
             Self::Window { remaining, .. } => remaining,
         }
     }
 
-    /// How long until it can pay `amount`, or `None` if it can now.
+    /// Its capacity, the time until all of that is back, and the time that takes from nothing.
     #[inline]
-    pub(super) fn wait(self, amount: u64) -> Option<Micros> {
-        match self {
-            Self::Bucket { rate, deficit } => rate.time_until(deficit, amount),
-            Self::Shared { share, deficit, usage, now } => share.wait(deficit, usage, amount, now),
-            Self::Window { wait, .. } => wait,
+    fn recovery(&self) -> (u64, Micros, Micros) {
+        match *self {
+            Self::Bucket { rate, deficit }
+            | Self::Shared { share: Share { rate, .. }, deficit, .. } => {
+                (rate.burst, rate.time_for(deficit), rate.time_to_fill())
+            }
+            Self::Window { size, period, empty_in, .. } => (size, empty_in, period),
         }
     }
 
-    /// For the level of the ops bucket.
-    pub(super) fn as_ops(self) -> Option<OpsLevel> {
-        let Self::Bucket { rate, deficit } = self else { return None };
-        Some(OpsLevel { rate: *rate, deficit })
-    }
-
     /// How it refuses `amount` of `limit`, if it does.
-    pub(super) fn exceeded(self, limit: &Limit, amount: u64) -> Option<Exceeded> {
-        let wait = self.wait(amount)?;
-        Some(limit.exceeded(amount, self.remaining(), wait))
+    pub(crate) fn exceeded(&self, limit: &Limit, amount: u64) -> Option<Exceeded> {
+        let wait = match *self {
+            Self::Bucket { rate, deficit } => rate.time_until(deficit, amount),
+            Self::Shared { share, deficit, usage, now } => share.wait(deficit, usage, amount, now),
+            Self::Window { wait, .. } => wait,
+        }?;
+        let (name, (size, _, span)) = ((*limit.name).into(), self.recovery());
+        let (is_shared, left) = (limit.is_shared, self.remaining());
+        Some(Exceeded { name, is_shared, wait, cost: amount, left, size, span })
     }
 }
 
-/// An account's ops bucket, which the headers of an admitted request tell.
-#[derive(Clone, Copy)]
-pub(crate) struct OpsLevel {
-    pub(crate) rate: Rate,
-    pub(crate) deficit: u128,
+/// The limit that the headers of an admitted request tell.
+#[derive(Clone)]
+pub(crate) struct Quota {
+    pub(crate) name: CompactString,
+    /// Its burst, or the most in one period. Bytes are told in calls of this one's size.
+    pub(crate) size: u64,
+    /// What is left of `size`, or 0 if that is too little for another call like this one.
+    pub(crate) remaining: u64,
+    /// The time until it is full again.
+    pub(crate) reset_in: Micros,
+    /// The time that it takes to recover from having nothing left.
+    pub(crate) span: Micros,
+}
+
+impl Quota {
+    /// Of the limits that a call spent, each with its amount and its level afterwards, the one that
+    /// allows the fewest more such calls. Of equals it is the first. A free call is told the ops.
+    #[inline]
+    pub(crate) fn tightest<'a>(
+        spent: impl Iterator<Item = (&'a Limit, u64, Level)>,
+    ) -> Option<Self> {
+        let spent = spent.filter(|(limit, amount, _)| *amount > 0 || limit.index == OPS);
+        let with_calls = spent.map(|(limit, amount, level)| {
+            let left = level.remaining();
+            (left.checked_div(amount).unwrap_or(u64::MAX), left, limit, amount, level)
+        });
+        let (calls, left, limit, amount, level) = with_calls.min_by_key(|(calls, ..)| *calls)?;
+        let (size, reset_in, span) = level.recovery();
+        let (size, remaining) = match limit.unit {
+            Unit::Bytes => (size / amount, calls),
+            Unit::Ops | Unit::Calls => (size, if calls == 0 { 0 } else { left }),
+        };
+        Some(Self { name: (*limit.name).into(), size, remaining, reset_in, span })
+    }
 }

@@ -1,46 +1,66 @@
-//! Where buckets and windows are kept: in this process's memory, or in Redis.
+//! Where buckets and windows are kept: in this process's memory, or in a store that others share.
 //!
 //! This is the one place where a decision may have to wait. Memory's answers are ready at once.
-//! Redis's futures are boxed, so that they do not make every caller's future larger.
 
-mod level;
-mod memory;
 #[cfg(feature = "redis")]
 mod redis;
 
-pub(super) use self::level::OpsLevel;
-use self::memory::Memory;
+mod remote;
+
+mod memory;
+
+mod level;
+
+use std::sync::Arc;
+
+use didbot_budget::{Cost, NAMED, Policy, Rate};
+
+pub(super) use self::{level::Quota, remote::Receipt};
+use self::{memory::Memory, remote::Remote};
 use super::{
+    charge::{Charge, Payer},
     clock::Clock,
-    policy::{Charge, Payer, Policy, Settlement},
+    config::{ConfigError, StoreSection},
     refusal::{Cause, Exceeded},
+    table::{Key, Secret},
 };
 
 pub(super) struct Store {
-    /// With Redis, it is used only while that is down, and only if `on_failure` is `"local"`.
-    memory: Memory,
-    #[cfg(feature = "redis")]
-    redis: Option<redis::Redis>,
+    /// A remote store falls back on it.
+    memory: Arc<Memory>,
+    remote: Option<Box<dyn Remote>>,
 }
 
 impl Store {
-    pub(super) fn in_memory(policy: &Policy, clock: &Clock) -> Self {
-        Self {
-            memory: Memory::new(policy, clock),
-            #[cfg(feature = "redis")]
-            redis: None,
-        }
+    /// With no `clock`, the time is the system's in memory, and the server's in a remote store.
+    pub(super) fn new(
+        policy: &Policy,
+        section: Option<&StoreSection>,
+        secret: Secret,
+        clock: Option<Clock>,
+    ) -> Result<Self, ConfigError> {
+        let own_clock = clock.clone().unwrap_or_else(Clock::monotonic);
+        let memory = Arc::new(Memory::new(policy, secret, own_clock));
+        let remote = section.map(|section| connect(section, memory.clone(), clock)).transpose()?;
+        Ok(Self { memory, remote })
     }
 
-    /// Moves to the server that `section` names. With no `clock`, the time is that server's.
-    #[cfg(feature = "redis")]
-    pub(super) fn with_redis(
-        self,
-        section: &crate::write_meter::config::StoreSection,
-        policy: &Policy,
-        clock: Option<Clock>,
-    ) -> Result<Self, crate::write_meter::config::ConfigError> {
-        Ok(Self { redis: Some(redis::Redis::start(section, policy, clock)?), ..self })
+    pub(super) fn clock(&self) -> &Clock {
+        &self.memory.clock
+    }
+
+    /// Spends `cost` of an account's two buckets, if that is as simple as it nearly always is.
+    #[inline]
+    pub(super) fn reserve_plain(
+        &self,
+        key: Key,
+        rates: &[Rate; NAMED],
+        cost: Cost,
+    ) -> Option<Receipt> {
+        if self.is_remote() {
+            return None;
+        }
+        self.memory.reserve_packed(key, rates, cost).map(Receipt::Memory)
     }
 
     /// Spends all of `charges`, or finds the limit with the longest wait and spends none.
@@ -49,17 +69,12 @@ impl Store {
         payer: &Payer<'_>,
         charges: &[Charge<'_>],
     ) -> Result<Receipt, Cause> {
-        #[cfg(feature = "redis")]
-        if let Some(redis) = &self.redis {
-            // Memory drops idle entries as it is used, and after an outage it no longer is.
-            self.memory.sweep_if_due();
-            match Box::pin(redis.reserve(payer, charges)).await {
-                Ok(outcome) => return outcome.map(Receipt::Redis).map_err(Cause::Exceeded),
-                Err(redis::Failed) if redis.falls_back() => {}
-                Err(redis::Failed) => return Err(Cause::Unavailable),
+        match &self.remote {
+            Some(remote) => remote.reserve(payer, charges).await,
+            None => {
+                self.memory.reserve(payer, charges).map(Receipt::Memory).map_err(Cause::Exceeded)
             }
         }
-        self.memory.reserve(payer, charges).map(Receipt::Memory).map_err(Cause::Exceeded)
     }
 
     /// How [`reserve`](Self::reserve) would refuse `charges`, if it would.
@@ -68,57 +83,48 @@ impl Store {
         payer: &Payer<'_>,
         charges: &[Charge<'_>],
     ) -> Option<Exceeded> {
-        #[cfg(feature = "redis")]
-        if let Some(redis) = &self.redis {
-            match Box::pin(redis.check(payer, charges)).await {
-                Err(redis::Failed) if redis.falls_back() => {}
-                answer => return answer.ok()?,
-            }
+        match &self.remote {
+            Some(remote) => remote.check(payer, charges).await,
+            None => self.memory.check(payer, charges),
         }
-        self.memory.check(payer, charges)
     }
 
     /// What remains of each charge's limit, if that can be known.
     pub(super) async fn look(&self, payer: &Payer<'_>, charges: &[Charge<'_>]) -> Option<Vec<u64>> {
-        #[cfg(feature = "redis")]
-        if let Some(redis) = &self.redis {
-            match Box::pin(redis.look(payer, charges)).await {
-                Err(redis::Failed) if redis.falls_back() => {}
-                answer => return answer.ok(),
-            }
+        match &self.remote {
+            Some(remote) => remote.look(payer, charges).await,
+            None => Some(self.memory.look(payer, charges)),
         }
-        Some(self.memory.look(payer, charges))
     }
 
     /// Forgets what an account has spent of its own limits, and says whether that was done.
     pub(super) async fn reset(&self, payer: &Payer<'_>) -> bool {
         self.memory.reset(payer);
-        #[cfg(feature = "redis")]
-        if let (Some(redis), Some(_)) = (&self.redis, &payer.plan.allowance) {
-            return redis.reset(payer, &payer.own_limits()[..super::policy::NAMED]).await.is_ok();
+        match &self.remote {
+            Some(remote) => remote.reset(payer).await,
+            None => true,
         }
-        true
     }
 
-    /// Spends `charges` in memory whether or not they fit. Redis needs none of this.
+    /// Spends `charges` in memory whether or not they fit. A remote store needs none of this.
     pub(super) fn restore(&self, payer: &Payer<'_>, charges: &[Charge<'_>]) -> Option<Receipt> {
         (!self.is_remote()).then(|| Receipt::Memory(self.memory.restore(payer, charges)))
     }
 
-    /// Whether its answers can be pending.
-    pub(super) fn is_remote(&self) -> bool {
-        #[cfg(feature = "redis")]
-        return self.redis.is_some();
-        #[cfg(not(feature = "redis"))]
-        false
+    /// Whether an address is remembered, or fewer than `max` are.
+    pub(super) fn has_room_for_address(&self, key: Key, max: usize) -> bool {
+        self.memory.has_room_for_address(key, max)
     }
 
-    /// Whether Redis is up, if it is used.
+    /// Whether its answers can be pending.
+    #[inline]
+    pub(super) fn is_remote(&self) -> bool {
+        self.remote.is_some()
+    }
+
+    /// Whether the remote store is up, if there is one.
     pub(super) fn is_up(&self) -> Option<bool> {
-        #[cfg(feature = "redis")]
-        return self.redis.as_ref().map(redis::Redis::is_up);
-        #[cfg(not(feature = "redis"))]
-        None
+        self.remote.as_ref().map(|remote| remote.is_up())
     }
 
     /// The accounts that have an entry in this process's memory.
@@ -127,29 +133,14 @@ impl Store {
     }
 }
 
-/// Charges that were reserved. It owns all that is needed to settle them.
-pub(super) enum Receipt {
-    Memory(memory::Receipt),
-    #[cfg(feature = "redis")]
-    Redis(Box<redis::Receipt>),
-}
+#[cfg(feature = "redis")]
+use self::redis::connect;
 
-impl Receipt {
-    /// Changes the charges to what they should have been, and tells the ops bucket afterwards.
-    pub(super) async fn settle(self, settlement: Settlement) -> Option<OpsLevel> {
-        match self {
-            Self::Memory(receipt) => receipt.settle(settlement),
-            #[cfg(feature = "redis")]
-            Self::Redis(receipt) => Box::pin(receipt.settle(settlement)).await,
-        }
-    }
-
-    /// The ops bucket just after the charge.
-    pub(super) fn ops_level(&self) -> Option<OpsLevel> {
-        match self {
-            Self::Memory(receipt) => receipt.ops_level(),
-            #[cfg(feature = "redis")]
-            Self::Redis(receipt) => receipt.ops_level(),
-        }
-    }
+#[cfg(not(feature = "redis"))]
+fn connect(
+    _: &StoreSection,
+    _: Arc<Memory>,
+    _: Option<Clock>,
+) -> Result<Box<dyn Remote>, ConfigError> {
+    Err(ConfigError::new("store", "it needs the cargo feature `redis` of didbot-serve"))
 }

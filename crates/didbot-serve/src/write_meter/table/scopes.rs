@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
 use didbot_budget::Micros;
 
-use crate::write_meter::key::Key;
+use super::key::Key;
 
 /// The most that one sweep drops one by one, which keeps its pause short.
 const SWEEP_STEP: usize = 256;
@@ -69,7 +69,7 @@ impl<T: Default> Scopes<T> {
         if keys.iter().any(|key| !self.values.contains_key(key)) {
             self.drop_one_idle(now);
         }
-        let is_in_use = |key| self.values.get(key).is_some_and(|it| it.idle_at > now);
+        let is_in_use = |key| self.values.get(key).is_some_and(|value| value.idle_at > now);
         let new = keys.iter().filter(|key| !is_in_use(key)).count();
         while new > 0 && self.values.len() + new > max {
             if !self.drop_one_idle(now) {
@@ -102,7 +102,7 @@ impl<T: Default> Scopes<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::write_meter::key::Secret;
+    use crate::write_meter::table::Secret;
 
     /// Values that go idle at 10, 20, 30 and so on, and the key of one more.
     fn in_use(count: u64) -> (Scopes<()>, Vec<Key>) {

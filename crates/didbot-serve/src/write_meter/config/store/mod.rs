@@ -4,30 +4,32 @@ mod url;
 
 use std::{env, path::PathBuf, time::Duration};
 
-use didbot_budget::{Findings, HOUR, Rate};
+use didbot_budget::Findings;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::url::redact;
-pub use self::url::{StoreAddress, StoreUrl};
-use crate::write_meter::config::{
-    allowance::Allowance,
-    maxima::{CENTURY, for_each_allowance},
-    settings::Settings,
-    time::Time,
-};
+#[cfg(feature = "redis")]
+pub(crate) use self::url::StoreAddress;
+pub use self::url::StoreUrl;
+pub(super) use self::url::redact;
+use super::value::Time;
 
-// The store counts in doubles. Within this and `CENTURY`, every sum that it makes is below 2^53.
-const MAX_PER_HOUR: u64 = 1 << 52;
-
+/// `[store]`: Redis or Valkey, in place of this process's memory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct StoreSection {
+    /// Where it is, as in `redis://host:6379`.
     pub url: Option<StoreUrl>,
+    /// The variable that holds the URL, in place of `url`.
     pub url_env: Option<String>,
+    /// A PEM file with the client certificate to send.
     pub tls_cert_file: Option<PathBuf>,
+    /// A PEM file with its private key.
     pub tls_key_file: Option<PathBuf>,
+    /// What every key starts with.
     pub prefix: String,
+    /// How long a call waits for its answer.
     pub timeout: Time,
+    /// What becomes of writes while it is down.
     pub on_failure: OnFailure,
 }
 
@@ -39,22 +41,25 @@ impl Default for StoreSection {
             tls_cert_file: None,
             tls_key_file: None,
             prefix: "didbot".into(),
-            timeout: Time::new(Duration::from_millis(100)),
+            timeout: Duration::from_millis(100).into(),
             on_failure: OnFailure::Local,
         }
     }
 }
 
+/// What becomes of writes while the store is down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum OnFailure {
+    /// They are metered in memory.
     Local,
+    /// They get 503.
     Refuse,
 }
 
 impl StoreSection {
     /// Where the store is. Only this reads `url_env`, so a config can be checked without its secret.
-    pub fn address(&self) -> Result<StoreAddress, Findings> {
+    pub(crate) fn address(&self) -> Result<url::StoreAddress, Findings> {
         let mut findings = Findings::default();
         let name = self.url_env.as_deref().unwrap_or_default();
         let url = self.url.clone().or_else(|| env::var(name).ok().map(StoreUrl));
@@ -67,7 +72,7 @@ impl StoreSection {
         })
     }
 
-    pub(crate) fn check(&self, settings: &Settings, findings: &mut Findings) {
+    pub(crate) fn check(&self, findings: &mut Findings) {
         match (&self.url, &self.url_env) {
             (Some(_), None) => findings.0.extend(self.address().err().unwrap_or_default().0),
             (None, Some(name)) if is_word(name, "_") => {}
@@ -85,42 +90,9 @@ impl StoreSection {
                 format_args!("no answer comes in {:?}; give it at least 1ms", self.timeout.0);
             findings.add("store.timeout", message);
         }
-        for_each_allowance(settings, findings, check_exact);
     }
 }
 
 fn is_word(text: &str, also: &str) -> bool {
-    !text.is_empty() && text.chars().all(|it| it.is_ascii_alphanumeric() || also.contains(it))
-}
-
-/// Finds the buckets that the store cannot keep exact, less those reported for `inherited`.
-fn check_exact(
-    owner: Option<&str>,
-    own: &Allowance,
-    inherited: Option<&Allowance>,
-    findings: &mut Findings,
-) {
-    let name = owner.unwrap_or("writes");
-    let buckets = [
-        ("ops", own.ops, inherited.map(|it| it.ops)),
-        ("bytes", own.bytes, inherited.map(|it| it.bytes)),
-    ];
-    for (unit, Rate { refill, burst, .. }, _) in buckets.into_iter().filter(|it| Some(it.1) != it.2)
-    {
-        let least = burst.div_ceil(CENTURY / HOUR);
-        let fault = match refill {
-            0 => continue,
-            _ if refill > MAX_PER_HOUR => {
-                format!(
-                    "is more than the store keeps exact; the most that passes is {MAX_PER_HOUR}"
-                )
-            }
-            _ if refill < least => format!(
-                "takes over 100 years to fill {unit}_burst, which the store cannot keep exact; \
-                 the least value that passes is {least}"
-            ),
-            _ => continue,
-        };
-        findings.add(format_args!("{name}.{unit}_per_hour"), format_args!("{refill} {fault}"));
-    }
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || also.contains(c))
 }

@@ -12,14 +12,14 @@ use serde::{Deserialize, Serialize};
 pub struct StoreUrl(pub String);
 
 /// What a [`StoreUrl`] says.
-#[expect(missing_debug_implementations, reason = "it holds the password")]
-pub struct StoreAddress {
-    pub is_tls: bool,
-    pub user: Option<String>,
-    pub password: Option<String>,
-    pub host: String,
-    pub port: u16,
-    pub database: u32,
+#[cfg_attr(not(feature = "redis"), expect(dead_code, reason = "the URL is only checked"))]
+pub(crate) struct StoreAddress {
+    pub(crate) is_tls: bool,
+    pub(crate) user: Option<String>,
+    pub(crate) password: Option<String>,
+    pub(crate) host: String,
+    pub(crate) port: u16,
+    pub(crate) database: u32,
 }
 
 impl StoreUrl {
@@ -74,7 +74,7 @@ impl fmt::Debug for StoreUrl {
 
 /// Hides the credentials and the query of a URL in `text`. It does not parse the URL, since those
 /// that do not parse are the ones that end up in errors.
-pub(crate) fn redact(text: &str) -> String {
+pub(in crate::write_meter::config) fn redact(text: &str) -> String {
     let (scheme, rest) = text.split_at(text.find("://").map_or(0, |at| at + 3));
     match rest.rsplit_once('@') {
         _ if !scheme.is_empty() && rest.contains('?') => format!("{scheme}***"),
@@ -95,11 +95,11 @@ mod tests {
 
     #[test]
     fn every_part_of_a_url_is_read() {
-        let it = parse("rediss://me:p%40ss:word@[::1]:7000/3\n").unwrap();
-        assert_eq!((it.user.as_deref(), it.password.as_deref()), (Some("me"), Some("p@ss:word")));
-        assert_eq!((it.is_tls, &*it.host, it.port, it.database), (true, "::1", 7000, 3));
-        let it = parse("redis://localhost").unwrap();
-        assert_eq!((it.is_tls, it.user, it.password, it.port), (false, None, None, 6379));
+        let url = parse("rediss://me:p%40ss:word@[::1]:7000/3\n").unwrap();
+        assert_eq!((url.user.as_deref(), url.password.as_deref()), (Some("me"), Some("p@ss:word")));
+        assert_eq!((url.is_tls, &*url.host, url.port, url.database), (true, "::1", 7000, 3));
+        let url = parse("redis://localhost").unwrap();
+        assert_eq!((url.is_tls, url.user, url.password, url.port), (false, None, None, 6379));
     }
 
     #[test]

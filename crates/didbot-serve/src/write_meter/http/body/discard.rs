@@ -68,7 +68,8 @@ impl WriteMeter {
     where
         B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        let (largest, time) = (self.0.largest_body_bytes, self.0.body_timeout);
+        let active = self.0.active();
+        let (largest, time) = (active.largest_body, active.config.limits.body_timeout.0);
         let stated = request.headers().get(CONTENT_LENGTH);
         let stated = stated.and_then(|length| length.to_str().ok()?.parse().ok());
         if stated.unwrap_or(request.body().size_hint().lower()) > largest {

@@ -4,7 +4,7 @@ use std::{mem, time::Duration};
 
 use axum_core::body::Body;
 use bytes::Bytes;
-use didbot_budget::{Oversize, name};
+use didbot_budget::{Oversize, Unit};
 use http_body_util::BodyExt;
 use tokio::task::coop;
 
@@ -62,7 +62,7 @@ impl Reader<'_> {
         let (more, max) = (chunk.len() as u64, self.limit);
         let cost = self.data.len() + more;
         let room = if cost > max {
-            Err(Cause::Oversize(Oversize { unit: name::BYTES, cost, max }))
+            Err(Cause::Oversize(Oversize { unit: Unit::Bytes, cost, max }))
         } else {
             self.reservation.grow(more)
         };

@@ -14,8 +14,10 @@ use didbot_budget::{Bucket, Micros, Rate};
 /// charge, which errs low.
 const REMEMBERED: usize = 64;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct BucketState {
+    /// The figures that it was last counted at.
+    pub(super) rate: Rate,
     pub(super) bucket: Bucket,
     /// `None` until something is refunded or the figures change.
     pub(super) history: Option<Box<History>>,
@@ -43,16 +45,30 @@ struct PastRefund {
 
 /// A bucket as it stood just after a charge.
 #[derive(Clone, Copy, Debug)]
-#[repr(Rust, packed(4))] // Every permit carries two of these.
 pub(super) struct Mark {
     pub(super) bucket: Bucket,
     refunded: u128,
     epoch: u32,
 }
 
+impl From<Bucket> for Mark {
+    /// For a bucket that has no history.
+    fn from(bucket: Bucket) -> Self {
+        Self { bucket, refunded: 0, epoch: 0 }
+    }
+}
+
 impl BucketState {
-    #[inline]
-    pub(super) fn charge(&mut self, rate: &Rate, now: Micros, amount: u64) -> Mark {
+    pub(super) fn full(rate: Rate) -> Self {
+        Self { rate, bucket: Bucket::default(), history: None }
+    }
+
+    pub(super) fn deficit(&self, now: Micros) -> u128 {
+        self.bucket.deficit(&self.rate, now)
+    }
+
+    pub(super) fn charge(&mut self, now: Micros, amount: u64) -> Mark {
+        let rate = &self.rate;
         let (mut refunded, mut epoch) = (0, 0);
         if let Some(history) = &mut self.history {
             history.excess = history.excess_at(self.bucket, rate, now);
@@ -63,21 +79,15 @@ impl BucketState {
     }
 
     /// Charges as much of `amount` as leaves the deficit within `max_deficit`.
-    pub(super) fn charge_up_to(
-        &mut self,
-        rate: &Rate,
-        now: Micros,
-        amount: u64,
-        max_deficit: u128,
-    ) -> Mark {
-        let most = self.bucket.max(Bucket { full_at: rate.refilled(now) + max_deficit });
-        let mark = self.charge(rate, now, amount);
+    pub(super) fn charge_up_to(&mut self, now: Micros, amount: u64, max_deficit: u128) -> Mark {
+        let most = self.bucket.max(Bucket { full_at: self.rate.refilled(now) + max_deficit });
+        let mark = self.charge(now, amount);
         self.bucket = self.bucket.min(most);
         Mark { bucket: self.bucket, ..mark }
     }
 
-    pub(super) fn refund(&mut self, rate: &Rate, now: Micros, amount: u64, mark: Mark) {
-        let Mark { bucket, refunded, epoch } = mark;
+    pub(super) fn refund(&mut self, now: Micros, amount: u64, mark: Mark) {
+        let (rate, Mark { bucket, refunded, epoch }) = (&self.rate, mark);
         let position = bucket.full_at.saturating_add(refunded);
         let earlier = match &self.history {
             Some(history) if history.epoch != epoch => return,
@@ -92,7 +102,7 @@ impl BucketState {
         if amount == 0 {
             return;
         }
-        let keep_until = self.idle_at(rate);
+        let keep_until = self.idle_at();
         let history = self.history.get_or_insert_default();
         history.keep_until = keep_until;
         history.refunded = history.refunded.wrapping_add(amount);
@@ -108,12 +118,16 @@ impl BucketState {
     ///
     /// The part beyond the new burst is set aside, so it locks nobody out. It is not forgiven, or
     /// an account would gain the difference each time that it went back and forth.
-    pub(super) fn change_rate(&mut self, old: &Rate, new: &Rate, now: Micros) {
-        let keep_until = self.idle_at(old);
-        if keep_until <= now {
-            *self = Self::default();
+    pub(super) fn set_rate(&mut self, new: Rate, now: Micros) {
+        if new == self.rate {
             return;
         }
+        let keep_until = self.idle_at();
+        if keep_until <= now {
+            *self = Self::full(new);
+            return;
+        }
+        let old = &std::mem::replace(&mut self.rate, new);
         let history = self.history.get_or_insert_default();
         let spent = self.bucket.deficit(old, now) + history.excess_at(self.bucket, old, now);
         let deficit = spent.min(new.scaled(new.burst));
@@ -123,10 +137,10 @@ impl BucketState {
     }
 
     /// From when it is full, and no refund can give anything back.
-    pub(super) fn idle_at(&self, rate: &Rate) -> Micros {
+    pub(super) fn idle_at(&self) -> Micros {
         let (excess, keep_until) =
-            self.history.as_ref().map_or((0, 0), |it| (it.excess, it.keep_until));
-        rate.time_for(self.bucket.full_at + excess).max(keep_until)
+            self.history.as_ref().map_or((0, 0), |history| (history.excess, history.keep_until));
+        self.rate.time_for(self.bucket.full_at + excess).max(keep_until)
     }
 }
 
@@ -146,46 +160,46 @@ mod tests {
 
     #[test]
     fn a_refund_of_nothing_leaves_nothing_to_remember() {
-        let mut state = BucketState::default();
-        let mark = state.charge(&RATE, 0, 4);
-        state.refund(&RATE, 4 * SECOND, 4, mark);
+        let mut state = BucketState::full(RATE);
+        let mark = state.charge(0, 4);
+        state.refund(4 * SECOND, 4, mark);
         assert!(state.history.is_none());
     }
 
     #[test]
     fn refunds_in_reverse_are_exact_for_64_later_calls_and_then_err_low() {
         for (calls, left) in [(65, 1_000), (66, 999)] {
-            let mut state = BucketState::default();
-            let marks = Vec::from_iter((0..calls).map(|_| state.charge(&RATE, 0, 1)));
-            marks.into_iter().rev().for_each(|mark| state.refund(&RATE, 0, 1, mark));
-            assert_eq!(RATE.remaining(state.bucket.deficit(&RATE, 0)), left);
+            let mut state = BucketState::full(RATE);
+            let marks = Vec::from_iter((0..calls).map(|_| state.charge(0, 1)));
+            marks.into_iter().rev().for_each(|mark| state.refund(0, 1, mark));
+            assert_eq!(RATE.remaining(state.deficit(0)), left);
         }
     }
 
     #[test]
     fn the_refund_that_is_forgotten_is_that_of_the_earliest_charge() {
-        let mut state = BucketState::default();
-        let marks = Vec::from_iter((0..66).map(|_| state.charge(&RATE, 0, 1)));
+        let mut state = BucketState::full(RATE);
+        let marks = Vec::from_iter((0..66).map(|_| state.charge(0, 1)));
         for index in [0].into_iter().chain((1..66).rev()) {
-            state.refund(&RATE, 0, 1, marks[index]);
+            state.refund(0, 1, marks[index]);
         }
-        assert_eq!(state.bucket.deficit(&RATE, 0), 0);
+        assert_eq!(state.deficit(0), 0);
     }
 
     #[test]
     fn a_change_of_figures_is_remembered_while_an_earlier_charge_could_be_refunded() {
-        let (mut state, faster) = (BucketState::default(), Rate::per_second(100, 1_000));
-        state.charge(&RATE, 0, 500);
-        state.change_rate(&RATE, &faster, 0);
-        assert_eq!(state.idle_at(&faster), 500 * SECOND);
+        let (mut state, faster) = (BucketState::full(RATE), Rate::per_second(100, 1_000));
+        state.charge(0, 500);
+        state.set_rate(faster, 0);
+        assert_eq!(state.idle_at(), 500 * SECOND);
     }
 
     #[test]
     fn a_charge_that_was_cut_short_gets_back_no_more_than_the_bucket_then_lacked() {
-        let mut state = BucketState::default();
-        let mark = state.charge_up_to(&RATE, 0, 500, RATE.scaled(100));
-        state.charge(&RATE, 0, 300);
-        state.refund(&RATE, 0, 500, mark);
-        assert_eq!(RATE.remaining(state.bucket.deficit(&RATE, 0)), 700);
+        let mut state = BucketState::full(RATE);
+        let mark = state.charge_up_to(0, 500, RATE.scaled(100));
+        state.charge(0, 300);
+        state.refund(0, 500, mark);
+        assert_eq!(RATE.remaining(state.deficit(0)), 700);
     }
 }

@@ -1,17 +1,20 @@
 //! What memory holds for one limit, of one account or of one value of its scope.
+//!
+//! A counter knows the figures that it was last counted at. So it needs no policy to tell when it
+//! is idle, and a reload or a change of plan need not visit it.
 
-use didbot_budget::{DAY, Micros, Rate, Usage, WindowLog};
+use didbot_budget::{DAY, Figures, Limit, Micros, Rate, Share, Unit, Usage, WindowLog};
 
 use super::bucket::{self, BucketState};
-use crate::write_meter::{
-    policy::{Kind, Limit},
-    store::level::Level,
-};
+use crate::write_meter::store::level::Level;
 
 pub(super) enum Counter {
     Bucket(BucketState),
     /// An account's part of a shared bucket. The bucket itself is in [`Step::shared`].
-    Usage(Usage),
+    Usage {
+        usage: Usage,
+        idle_at: Micros,
+    },
     Window(WindowLog),
 }
 
@@ -22,94 +25,140 @@ pub(super) enum Mark {
     Window { expiry: Micros },
 }
 
-/// The moment of one decision, and the shared buckets by position if it has locked them.
+/// Each shared bucket, with its limit's id.
+pub(super) type SharedBuckets = Vec<(u64, BucketState)>;
+
+/// The moment of one decision, and the shared buckets if it has locked them.
 pub(super) struct Step<'a> {
     pub(super) now: Micros,
-    pub(super) shared: &'a mut [BucketState],
+    pub(super) shared: &'a mut SharedBuckets,
 }
 
-const SAME_KIND: &str = "a limit is of the same kind in every plan";
+impl Step<'_> {
+    fn shared_bucket(&mut self, limit: &Limit, rate: Rate) -> &mut BucketState {
+        let at = self.shared.iter().position(|(id, _)| *id == limit.id).unwrap_or_else(|| {
+            // A reload may have left some behind.
+            self.shared.retain(|(_, state)| state.idle_at() > self.now);
+            self.shared.push((limit.id, BucketState::full(rate)));
+            self.shared.len() - 1
+        });
+        let (_, state) = &mut self.shared[at];
+        state.set_rate(rate, self.now);
+        state
+    }
+}
+
+/// A counter, with the limit and the figures of the call that is at it.
+pub(super) struct Open<'a, 'b> {
+    pub(super) counter: &'a mut Counter,
+    pub(super) limit: &'a Limit,
+    pub(super) figures: Figures,
+    pub(super) step: &'a mut Step<'b>,
+}
+
+const SAME_KIND: &str = "limits with one id are of one kind";
 
 impl Counter {
     /// One of which nothing is spent.
-    pub(super) fn new(limit: &Limit) -> Self {
-        match limit.kind {
-            Kind::Bucket(_) => Self::Bucket(BucketState::default()),
-            Kind::Shared(_) => Self::Usage(Usage::default()),
-            Kind::Window { .. } => Self::Window(WindowLog::default()),
+    pub(super) fn new(limit: &Limit, figures: Figures) -> Self {
+        match figures {
+            Figures::Bucket(_) if limit.is_shared => {
+                Self::Usage { usage: Usage::default(), idle_at: 0 }
+            }
+            Figures::Bucket(rate) => Self::Bucket(BucketState::full(rate)),
+            Figures::Window { .. } => Self::Window(WindowLog::default()),
         }
     }
 
-    /// Moves to another plan's figures. A window's entries keep the expiry that they have.
-    pub(super) fn change_limit(&mut self, old: &Limit, new: &Limit, now: Micros) {
-        if let (Self::Bucket(state), Kind::Bucket(old), Kind::Bucket(new)) =
-            (self, old.kind, new.kind)
-        {
-            state.change_rate(&old, &new, now);
+    /// Moves a bucket to `figures`. A window's entries keep the expiry that they have.
+    pub(super) fn set_figures(&mut self, figures: Figures, now: Micros) {
+        if let (Self::Bucket(state), Figures::Bucket(rate)) = (self, figures) {
+            state.set_rate(rate, now);
         }
     }
 
-    pub(super) fn level<'a>(&self, limit: &'a Limit, amount: u64, step: &Step<'_>) -> Level<'a> {
-        let now = step.now;
-        match (self, &limit.kind) {
-            (Self::Bucket(state), Kind::Bucket(rate)) => {
-                Level::Bucket { rate, deficit: state.bucket.deficit(rate, now) }
+    /// From when it is as good as a new one.
+    pub(super) fn idle_at(&self) -> Micros {
+        match self {
+            Self::Bucket(state) => state.idle_at(),
+            Self::Usage { idle_at, .. } => *idle_at,
+            Self::Window(log) => log.idle_at(),
+        }
+    }
+}
+
+impl Open<'_, '_> {
+    /// How it stands to a charge of `amount`.
+    pub(super) fn level(&mut self, amount: u64) -> Level {
+        let now = self.step.now;
+        match (&*self.counter, self.figures) {
+            (Counter::Bucket(state), _) => {
+                Level::Bucket { rate: state.rate, deficit: state.deficit(now) }
             }
-            (Self::Usage(usage), Kind::Shared(share)) => {
-                let deficit = step.shared[limit.position].bucket.deficit(&share.rate, now);
-                Level::Shared { share, deficit, usage: share.decayed(*usage, now), now }
+            (Counter::Usage { usage, .. }, Figures::Bucket(rate)) => {
+                let (share, state) = (Share::new(rate), self.step.shared_bucket(self.limit, rate));
+                Level::Shared {
+                    share,
+                    deficit: state.deficit(now),
+                    usage: share.decayed(*usage, now),
+                    now,
+                }
             }
-            (Self::Window(log), &Kind::Window { size, .. }) => Level::Window {
+            (Counter::Window(log), Figures::Window { limit: size, period }) => Level::Window {
+                size,
+                period,
                 remaining: log.remaining(size, now),
                 wait: log.wait(size, amount, now),
+                empty_in: log.idle_at().saturating_sub(now),
             },
             _ => unreachable!("{SAME_KIND}"),
         }
     }
 
     /// Spends `amount`, which the caller has found that it can pay.
-    pub(super) fn charge(&mut self, limit: &Limit, amount: u64, step: &mut Step<'_>) -> Mark {
-        self.spend(limit, amount, step, |state, rate, now| state.charge(rate, now, amount))
+    pub(super) fn charge(&mut self, amount: u64) -> Mark {
+        self.spend(amount, |state, now| state.charge(now, amount))
     }
 
     /// Spends `amount` whether or not it can pay, but takes no bucket below empty.
-    pub(super) fn restore(&mut self, limit: &Limit, amount: u64, step: &mut Step<'_>) -> Mark {
-        self.spend(limit, amount, step, |state, rate, now| {
-            state.charge_up_to(rate, now, amount, rate.scaled(rate.burst))
+    pub(super) fn restore(&mut self, amount: u64) -> Mark {
+        self.spend(amount, |state, now| {
+            state.charge_up_to(now, amount, state.rate.scaled(state.rate.burst))
         })
     }
 
     /// Spends `amount` whether or not it can pay. An account's bucket takes at most a year to work
     /// off its debt, and a shared one at most its time to fill.
-    pub(super) fn overdraw(&mut self, limit: &Limit, amount: u64, step: &mut Step<'_>) {
-        self.spend(limit, amount, step, |state, rate, now| {
+    pub(super) fn overdraw(&mut self, amount: u64) {
+        let is_shared = self.limit.is_shared;
+        self.spend(amount, |state, now| {
+            let rate = state.rate;
             // A whole number of microseconds, as in the script for Redis.
             let burst = rate.scaled(rate.burst) - rate.scaled(rate.burst) % u128::from(rate.refill);
-            let debt = if limit.rule.is_shared {
-                burst + rate.refilled(1)
-            } else {
-                rate.refilled(365 * DAY)
-            };
-            state.charge_up_to(rate, now, amount, burst + debt)
+            let debt = if is_shared { burst + rate.refilled(1) } else { rate.refilled(365 * DAY) };
+            state.charge_up_to(now, amount, burst + debt)
         });
     }
 
     fn spend(
         &mut self,
-        limit: &Limit,
         amount: u64,
-        step: &mut Step<'_>,
-        charge: impl FnOnce(&mut BucketState, &Rate, Micros) -> bucket::Mark,
+        charge: impl FnOnce(&mut BucketState, Micros) -> bucket::Mark,
     ) -> Mark {
-        let now = step.now;
-        match (self, &limit.kind) {
-            (Self::Bucket(state), Kind::Bucket(rate)) => Mark::Bucket(charge(state, rate, now)),
-            (Self::Usage(usage), Kind::Shared(share)) => {
+        let now = self.step.now;
+        match (&mut *self.counter, self.figures) {
+            (Counter::Bucket(state), _) => Mark::Bucket(charge(state, now)),
+            (Counter::Usage { usage, idle_at }, Figures::Bucket(rate)) => {
+                let share = Share::new(rate);
                 share.add(usage, amount, now);
-                Mark::Bucket(charge(&mut step.shared[limit.position], &share.rate, now))
+                *idle_at = share.idle_at(*usage);
+                Mark::Bucket(charge(self.step.shared_bucket(self.limit, rate), now))
             }
-            (Self::Window(log), &Kind::Window { period, .. }) => {
-                let expiry = limit.expiry(period, now);
+            (Counter::Window(log), Figures::Window { period, .. }) => {
+                let expiry = match self.limit.unit {
+                    Unit::Calls => now.saturating_add(period),
+                    Unit::Ops | Unit::Bytes => WindowLog::rounded_expiry(period, now),
+                };
                 if amount > 0 {
                     log.add(amount, expiry, now);
                 }
@@ -120,34 +169,17 @@ impl Counter {
     }
 
     /// Gives back `amount` of the charge that was made `at` some time, and left `mark`.
-    pub(super) fn refund(
-        &mut self,
-        limit: &Limit,
-        amount: u64,
-        mark: Mark,
-        at: Micros,
-        step: &mut Step<'_>,
-    ) {
-        let now = step.now;
-        match (self, &limit.kind, mark) {
-            (Self::Bucket(state), Kind::Bucket(rate), Mark::Bucket(mark)) => {
-                state.refund(rate, now, amount, mark);
-            }
-            (Self::Usage(usage), Kind::Shared(share), Mark::Bucket(mark)) => {
+    pub(super) fn refund(&mut self, amount: u64, mark: Mark, at: Micros) {
+        let now = self.step.now;
+        match (&mut *self.counter, self.figures, mark) {
+            (Counter::Bucket(state), _, Mark::Bucket(mark)) => state.refund(now, amount, mark),
+            (Counter::Usage { usage, idle_at }, Figures::Bucket(rate), Mark::Bucket(mark)) => {
+                let share = Share::new(rate);
                 share.remove(usage, amount, at, now);
-                step.shared[limit.position].refund(&share.rate, now, amount, mark);
+                *idle_at = share.idle_at(*usage);
+                self.step.shared_bucket(self.limit, rate).refund(now, amount, mark);
             }
-            (Self::Window(log), _, Mark::Window { expiry }) => log.remove(amount, expiry),
-            _ => unreachable!("{SAME_KIND}"),
-        }
-    }
-
-    /// From when it is as good as a new one.
-    pub(super) fn idle_at(&self, limit: &Limit) -> Micros {
-        match (self, &limit.kind) {
-            (Self::Bucket(state), Kind::Bucket(rate)) => state.idle_at(rate),
-            (Self::Usage(usage), Kind::Shared(share)) => share.idle_at(*usage),
-            (Self::Window(log), _) => log.idle_at(),
+            (Counter::Window(log), _, Mark::Window { expiry }) => log.remove(amount, expiry),
             _ => unreachable!("{SAME_KIND}"),
         }
     }

@@ -1,111 +1,100 @@
-//! The store in this process's memory. A decision is made under the lock of its account's shard.
+//! The store in this process's memory. A decision is made under the lock of its account's entry.
 
-mod account_state;
-mod bucket;
-mod common;
-mod counter;
 mod receipt;
+
+mod entry;
+
+mod counter;
+
+mod bucket;
 
 use std::sync::Arc;
 
-use didbot_budget::Micros;
+use didbot_budget::{Cost, Micros, NAMED, Policy, Rate};
 use smallvec::SmallVec;
 
 pub(super) use self::receipt::Receipt;
-use self::{account_state::AccountState, common::Common, counter::Step};
+use self::{
+    counter::{Mark, Open, Step},
+    entry::{Common, Counters, Entry},
+    receipt::{Item, Reserved},
+};
 use super::level::Level;
 use crate::write_meter::{
+    charge::{Charge, Payer},
     clock::Clock,
-    key::{Key, Secret},
-    policy::{Charge, Payer, Policy},
     refusal::Exceeded,
-    table::Table,
+    table::{Key, Secret, Table},
 };
 
 pub(super) struct Memory {
-    table: Table<AccountState>,
+    table: Table<Entry>,
     common: Arc<Common>,
     secret: Secret,
-    max_scopes: usize,
-    #[cfg(feature = "redis")]
-    clock: Clock,
+    pub(super) clock: Clock,
 }
 
 impl Memory {
-    pub(super) fn new(policy: &Policy, clock: &Clock) -> Self {
+    pub(super) fn new(policy: &Policy, secret: Secret, clock: Clock) -> Self {
         let common = Arc::new(Common::new(policy));
-        Self {
-            table: Table::new(common.clone(), clock),
-            common,
-            secret: policy.secret,
-            max_scopes: policy.rules.max_scopes(),
-            #[cfg(feature = "redis")]
-            clock: clock.clone(),
-        }
+        Self { table: Table::new(common.clone(), &clock), common, secret, clock }
     }
 
+    /// Spends `cost` if the account is packed and can pay. `None` means that nothing was done.
     #[inline]
+    pub(super) fn reserve_packed(
+        &self,
+        key: Key,
+        rates: &[Rate; NAMED],
+        cost: Cost,
+    ) -> Option<Receipt> {
+        let (buckets, at) = self.table.update(key, |entry, now| {
+            let Entry::Packed(packed) = entry else { return None };
+            *packed = packed.after(&self.common, rates, cost, now)?;
+            Some((*packed, now))
+        })?;
+        Some(self.receipt(key, at, Reserved::Packed { buckets, cost }))
+    }
+
     pub(super) fn reserve(
         &self,
         payer: &Payer<'_>,
         charges: &[Charge<'_>],
     ) -> Result<Receipt, Exceeded> {
-        let mut receipt = Receipt::new(self.table.shard(payer.key).clone(), payer.key);
-        self.table.update(payer.key, |account, now| {
-            self.common.step(now, has_shared(charges), |step| {
-                self.check_all(account, charges, step)?;
-                receipt.stamp(account, now);
-                for charge @ &Charge { limit, amount, .. } in charges {
-                    let scope = self.scope_key(charge);
-                    let packed = account.packed(limit);
-                    let mark = packed.and_then(|(it, rate)| it.charge(rate, now, amount));
-                    let mark = mark.unwrap_or_else(|| {
-                        account.update(&self.common.limits, limit, scope, now, |counter| {
-                            counter.charge(limit, amount, step)
-                        })
-                    });
-                    receipt.push(charge, scope, mark);
+        self.table.update(payer.key, |entry, now| {
+            self.common.step(entry, now, has_shared(charges), |counters, step| {
+                match self.longest_wait(payer, counters, charges, step) {
+                    Some(exceeded) => Err(exceeded),
+                    None => {
+                        Ok(self.spend(payer, counters, charges, step, |open, n| open.charge(n)))
+                    }
                 }
-                Ok(())
             })
-        })?;
-        Ok(receipt)
+        })
     }
 
     pub(super) fn restore(&self, payer: &Payer<'_>, charges: &[Charge<'_>]) -> Receipt {
-        let mut receipt = Receipt::new(self.table.shard(payer.key).clone(), payer.key);
-        self.table.update(payer.key, |account, now| {
-            self.common.step(now, has_shared(charges), |step| {
-                receipt.stamp(account, now);
-                for charge @ &Charge { limit, amount, .. } in charges {
-                    let scope = self.scope_key(charge);
-                    let mark = account.update(&self.common.limits, limit, scope, now, |counter| {
-                        counter.restore(limit, amount, step)
-                    });
-                    receipt.push(charge, scope, mark);
-                }
-            });
-        });
-        receipt
+        self.table.update(payer.key, |entry, now| {
+            self.common.step(entry, now, has_shared(charges), |counters, step| {
+                self.spend(payer, counters, charges, step, |open, amount| open.restore(amount))
+            })
+        })
     }
 
     pub(super) fn check(&self, payer: &Payer<'_>, charges: &[Charge<'_>]) -> Option<Exceeded> {
-        self.table.shard(payer.key).read(payer.key, |account, now| {
-            self.common
-                .step(now, has_shared(charges), |step| self.check_all(account, charges, step).err())
+        self.read(payer, charges, |counters, step| {
+            self.longest_wait(payer, counters, charges, step)
         })
     }
 
     pub(super) fn look(&self, payer: &Payer<'_>, charges: &[Charge<'_>]) -> Vec<u64> {
-        self.table.shard(payer.key).read(payer.key, |account, now| {
-            self.common.step(now, has_shared(charges), |step| {
-                charges.iter().map(|charge| self.level(account, charge, step).remaining()).collect()
-            })
+        self.read(payer, charges, |counters, step| {
+            charges.iter().map(|charge| self.level(counters, charge, step).remaining()).collect()
         })
     }
 
     pub(super) fn reset(&self, payer: &Payer<'_>) {
-        self.table.shard(payer.key).read(payer.key, |it, _| it.reset(&self.common.limits));
+        self.read(payer, &[], |counters, _| counters.reset());
     }
 
     #[cfg(feature = "redis")]
@@ -113,74 +102,76 @@ impl Memory {
         self.table.sweep_if_due(self.clock.now());
     }
 
+    pub(super) fn has_room_for_address(&self, key: Key, max: usize) -> bool {
+        self.table.has_room_for_address(key, max)
+    }
+
     pub(super) fn accounts(&self) -> usize {
         self.table.len()
     }
 
-    /// The error is the limit with the longest wait, among those that cannot pay.
-    #[inline]
-    fn check_all(
+    /// Hands `look` the payer's counters, but makes no entry for it.
+    fn read<R>(
         &self,
-        account: &mut AccountState,
+        payer: &Payer<'_>,
         charges: &[Charge<'_>],
-        step: &Step<'_>,
-    ) -> Result<(), Exceeded> {
-        let can_pay = |it: &Charge<'_>| {
-            it.scope.is_none() && self.level(account, it, step).wait(it.amount).is_none()
-        };
-        if charges.iter().all(can_pay) {
-            return Ok(());
-        }
-        self.longest_wait(account, charges, step).map_or(Ok(()), Err)
+        look: impl FnOnce(&mut Counters, &mut Step<'_>) -> R,
+    ) -> R {
+        let step = |entry: &mut Entry, now| self.common.step(entry, now, has_shared(charges), look);
+        self.table.part(payer.key).read(payer.key, step)
     }
 
+    fn spend(
+        &self,
+        payer: &Payer<'_>,
+        counters: &mut Counters,
+        charges: &[Charge<'_>],
+        step: &mut Step<'_>,
+        spend: fn(&mut Open<'_, '_>, u64) -> Mark,
+    ) -> Receipt {
+        let items = charges.iter().map(|charge @ &Charge { limit, figures, amount, .. }| {
+            let scope = self.scope_key(charge);
+            let (mark, level) = counters.update(limit, figures, scope, step, |counter| {
+                (spend(counter, amount), counter.level(0))
+            });
+            Item { limit: limit.clone(), figures, scope, amount, mark, level }
+        });
+        let items = items.collect();
+        self.receipt(payer.key, step.now, Reserved::Items { items, resets: counters.resets })
+    }
+
+    #[inline]
+    fn receipt(&self, key: Key, at: Micros, reserved: Reserved) -> Receipt {
+        Receipt { part: self.table.part(key).clone(), key, at, reserved }
+    }
+
+    /// The limit with the longest wait, among those that cannot pay.
     fn longest_wait(
         &self,
-        account: &mut AccountState,
+        payer: &Payer<'_>,
+        counters: &mut Counters,
         charges: &[Charge<'_>],
-        step: &Step<'_>,
-    ) -> Option<Exceeded> {
-        let scopes = self.too_many_scopes(account, charges, step.now);
-        let limits = charges
-            .iter()
-            .filter_map(|it| self.level(account, it, step).exceeded(it.limit, it.amount));
-        Exceeded::longest(limits.chain(scopes))
-    }
-
-    fn too_many_scopes(
-        &self,
-        account: &mut AccountState,
-        charges: &[Charge<'_>],
-        now: Micros,
+        step: &mut Step<'_>,
     ) -> Option<Exceeded> {
         let mut keys: SmallVec<[Key; 4]> =
-            charges.iter().filter_map(|it| self.scope_key(it)).collect();
+            charges.iter().filter_map(|charge| self.scope_key(charge)).collect();
         keys.sort_unstable();
         keys.dedup();
-        if keys.is_empty() {
-            return None;
-        }
-        let idle_at = account.make_room(&keys, self.max_scopes, now).err()?;
-        Some(Exceeded::scopes(self.max_scopes, idle_at, now))
+        let (max_scopes, now) = (payer.policy.max_scopes(), step.now);
+        let no_room = counters.scopes.make_room(&keys, max_scopes, now).err();
+        let limits = charges.iter().filter_map(|charge| {
+            self.level(counters, charge, step).exceeded(charge.limit, charge.amount)
+        });
+        Exceeded::longest(
+            limits.chain(no_room.map(|idle_at| Exceeded::scopes(max_scopes, idle_at, now))),
+        )
     }
 
-    #[inline]
-    fn level<'a>(
-        &self,
-        account: &mut AccountState,
-        charge: &Charge<'a>,
-        step: &Step<'_>,
-    ) -> Level<'a> {
-        if let Some((packed, rate)) = account.packed(charge.limit) {
-            return Level::Bucket { rate, deficit: packed.bucket().deficit(rate, step.now) };
-        }
-        account.update(
-            &self.common.limits,
-            charge.limit,
-            self.scope_key(charge),
-            step.now,
-            |counter| counter.level(charge.limit, charge.amount, step),
-        )
+    fn level(&self, counters: &mut Counters, charge: &Charge<'_>, step: &mut Step<'_>) -> Level {
+        let scope = self.scope_key(charge);
+        counters.update(charge.limit, charge.figures, scope, step, |counter| {
+            counter.level(charge.amount)
+        })
     }
 
     fn scope_key(&self, charge: &Charge<'_>) -> Option<Key> {
@@ -189,5 +180,5 @@ impl Memory {
 }
 
 fn has_shared(charges: &[Charge<'_>]) -> bool {
-    charges.iter().any(|charge| charge.limit.rule.is_shared)
+    charges.iter().any(|charge| charge.limit.is_shared)
 }

@@ -2,97 +2,119 @@
 
 use std::sync::Arc;
 
-use didbot_budget::Micros;
-use smallvec::SmallVec;
+use didbot_budget::{BYTES, Cost, Figures, Limit, Micros, OPS};
 
 use super::{
-    account_state::AccountState,
-    counter::{Mark, Step},
+    counter::Mark,
+    entry::{Entry, Packed},
 };
 use crate::write_meter::{
-    key::Key,
-    policy::{Charge, Kind, Limit, LimitId, OPS, Settlement},
-    store::level::OpsLevel,
-    table::Shard,
+    charge::Settlement,
+    store::level::{Level, Quota},
+    table::{Key, Part},
 };
 
 pub(crate) struct Receipt {
-    shard: Arc<Shard<AccountState>>,
-    key: Key,
-    at: Micros,
-    resets: u32,
-    items: SmallVec<[Item; 2]>,
+    pub(super) part: Arc<Part<Entry>>,
+    pub(super) key: Key,
+    pub(super) at: Micros,
+    pub(super) reserved: Reserved,
+}
+
+pub(super) enum Reserved {
+    /// Ops and bytes alone, with the buckets just after they paid.
+    Packed { buckets: Packed, cost: Cost },
+    /// Any charges, with the account's count of resets at the time.
+    Items { items: Box<[Item]>, resets: u32 },
 }
 
 /// One charge that was reserved.
-struct Item {
-    limit: LimitId,
-    scope: Option<Key>,
-    amount: u64,
-    mark: Mark,
+pub(super) struct Item {
+    pub(super) limit: Arc<Limit>,
+    pub(super) figures: Figures,
+    pub(super) scope: Option<Key>,
+    pub(super) amount: u64,
+    pub(super) mark: Mark,
+    /// Just after the charge.
+    pub(super) level: Level,
 }
 
 impl Receipt {
-    /// One that has no charges yet.
-    pub(super) fn new(shard: Arc<Shard<AccountState>>, key: Key) -> Self {
-        Self { shard, key, at: 0, resets: 0, items: SmallVec::new() }
-    }
-
-    /// Notes when its charges are made.
-    pub(super) fn stamp(&mut self, account: &AccountState, now: Micros) {
-        (self.at, self.resets) = (now, account.resets());
+    #[inline]
+    pub(crate) fn is_changed_by(&self, settlement: Settlement) -> bool {
+        let changes = |limit: &Limit, amount| settlement.amount(limit, amount) != amount;
+        match &self.reserved {
+            Reserved::Packed { cost, .. } => {
+                let limits = &self.part.context.limits;
+                changes(&limits[OPS], cost.ops) || changes(&limits[BYTES], cost.bytes)
+            }
+            Reserved::Items { items, .. } => {
+                items.iter().any(|item| changes(&item.limit, item.amount))
+            }
+        }
     }
 
     #[inline]
-    pub(super) fn push(&mut self, charge: &Charge<'_>, scope: Option<Key>, mark: Mark) {
-        self.items.push(Item { limit: charge.limit.id, scope, amount: charge.amount, mark });
-    }
-
-    pub(crate) fn settle(self, settlement: Settlement) -> Option<OpsLevel> {
-        if self.items.iter().all(|it| self.limit(it).settled(it.amount, settlement) == it.amount) {
-            return self.ops_level();
-        }
-        let needs_shared = self.items.iter().any(|item| self.limit(item).rule.is_shared);
-        self.shard.update(self.key, |account, now| {
-            self.shard.context.step(now, needs_shared, |step| {
-                let levels =
-                    self.items.iter().map(|it| self.settle_item(it, settlement, account, step));
-                levels.fold(None, Option::or)
-            })
-        })
-    }
-
-    fn settle_item(
-        &self,
-        item: &Item,
-        settlement: Settlement,
-        account: &mut AccountState,
-        step: &mut Step<'_>,
-    ) -> Option<OpsLevel> {
-        let (limit, charged) = (self.limit(item), item.amount);
-        let actual = limit.settled(charged, settlement);
-        let is_still_spent = limit.rule.is_shared || account.resets() == self.resets;
-        account.update(&self.shard.context.limits, limit, item.scope, step.now, |counter| {
-            if actual > charged {
-                counter.overdraw(limit, actual - charged, step);
-            } else if actual < charged && is_still_spent {
-                counter.refund(limit, charged - actual, item.mark, self.at, step);
+    pub(crate) fn quota(&self) -> Option<Quota> {
+        match &self.reserved {
+            Reserved::Packed { buckets, cost } => {
+                let spent =
+                    [(OPS, cost.ops), (BYTES, cost.bytes)].into_iter().map(|(index, amount)| {
+                        (
+                            &*self.part.context.limits[index],
+                            amount,
+                            self.packed_level(buckets, index),
+                        )
+                    });
+                Quota::tightest(spent)
             }
-            (limit.position == OPS).then(|| counter.level(limit, 0, step))?.as_ops()
-        })
-    }
-
-    pub(crate) fn ops_level(&self) -> Option<OpsLevel> {
-        let item = self.items.first()?;
-        match (self.limit(item), item.mark) {
-            (&Limit { position: OPS, kind: Kind::Bucket(rate), .. }, Mark::Bucket(mark)) => {
-                Some(OpsLevel { rate, deficit: { mark.bucket }.deficit(&rate, self.at) })
-            }
-            _ => None,
+            Reserved::Items { items, .. } => quota(items),
         }
     }
 
-    fn limit(&self, item: &Item) -> &Limit {
-        &self.shard.context.limits[item.limit as usize]
+    #[inline]
+    fn packed_level(&self, buckets: &Packed, index: usize) -> Level {
+        let rate = self.part.context.rates(buckets.rates)[index];
+        Level::Bucket { rate, deficit: buckets.bucket(index).deficit(&rate, self.at) }
     }
+
+    pub(crate) fn settle(self, settlement: Settlement) -> Option<Quota> {
+        let common = &self.part.context;
+        let (mut items, resets) = match self.reserved {
+            Reserved::Items { items, resets } => (items, resets),
+            Reserved::Packed { buckets, cost } => {
+                let items = [(OPS, cost.ops), (BYTES, cost.bytes)].map(|(index, amount)| Item {
+                    limit: common.limits[index].clone(),
+                    figures: Figures::Bucket(common.rates(buckets.rates)[index]),
+                    scope: None,
+                    amount,
+                    mark: Mark::Bucket(buckets.bucket(index).into()),
+                    level: self.packed_level(&buckets, index),
+                });
+                (items.into(), 0)
+            }
+        };
+        let needs_shared = items.iter().any(|item| item.limit.is_shared);
+        self.part.update(self.key, |entry, now| {
+            common.step(entry, now, needs_shared, |counters, step| {
+                for Item { limit, figures, scope, amount: charged, mark, level } in &mut items {
+                    let (charged, actual) = (*charged, settlement.amount(limit, *charged));
+                    let is_still_spent = limit.is_shared || counters.resets == resets;
+                    *level = counters.update(limit, *figures, *scope, step, |counter| {
+                        if actual > charged {
+                            counter.overdraw(actual - charged);
+                        } else if actual < charged && is_still_spent {
+                            counter.refund(charged - actual, *mark, self.at);
+                        }
+                        counter.level(0)
+                    });
+                }
+            });
+        });
+        quota(&items)
+    }
+}
+
+fn quota(items: &[Item]) -> Option<Quota> {
+    Quota::tightest(items.iter().map(|item| (&*item.limit, item.amount, item.level)))
 }

@@ -2,7 +2,7 @@
 
 use ring::digest::{Context, SHA256};
 
-use crate::write_meter::account::Account;
+use crate::write_meter::charge::Identity;
 
 /// Changes with anything that an earlier release could not read, so that two formats never share
 /// a key.
@@ -10,8 +10,8 @@ const FORMAT: &str = "v1";
 
 pub(super) type Digest = [u8; 16];
 
-pub(super) fn account_digest(account: &Account) -> Digest {
-    digest(&[account.as_str().as_bytes()])
+pub(super) fn account_digest(identity: Identity<'_>) -> Digest {
+    digest(&[&identity.bytes()])
 }
 
 pub(super) fn scope_digest(name: &str, value: &[u8]) -> Digest {

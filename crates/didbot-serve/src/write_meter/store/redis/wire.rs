@@ -19,14 +19,14 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::{Buf, BufMut};
-use didbot_budget::{Micros, Rate, Share, Unit};
+use didbot_budget::{BYTES, Figures, Limit, Micros, NAMED, OPS, Rate, Share, Unit};
 use smallvec::SmallVec;
 
 use super::keys::{self, Digest};
 use crate::write_meter::{
-    policy::{BYTES, Charge, Kind, Limit, NAMED, OPS, Settlement},
+    charge::{Charge, Settlement},
     refusal::Exceeded,
-    store::level::{Level, OpsLevel},
+    store::level::Level,
 };
 
 const NUMBER: usize = size_of::<f64>();
@@ -51,12 +51,14 @@ pub(super) enum Verb {
 #[derive(Default)]
 pub(super) struct Request {
     items: SmallVec<[Item; 2]>,
+    max_scopes: usize,
     /// The account's state as of the charge, once that is made.
     state: Vec<u8>,
 }
 
 struct Item {
     limit: Arc<Limit>,
+    figures: Figures,
     scope: Digest,
     /// Negative for a refund.
     amount: i128,
@@ -65,27 +67,27 @@ struct Item {
 }
 
 impl Request {
-    pub(super) fn new(account: Digest, charges: &[Charge<'_>]) -> Self {
-        let item = |&Charge { limit, scope, amount }: &Charge<'_>| {
+    pub(super) fn new(account: Digest, charges: &[Charge<'_>], max_scopes: usize) -> Self {
+        let item = |&Charge { limit, figures, scope, amount }: &Charge<'_>| {
             let scope = scope.map_or([0; 16], |(name, value)| keys::scope_digest(name, value));
-            let scope = if limit.rule.is_shared { account } else { scope };
-            Item { limit: limit.clone(), scope, amount: amount.into(), record: Vec::new() }
+            let scope = if limit.is_shared { account } else { scope };
+            Item { limit: limit.clone(), figures, scope, amount: amount.into(), record: Vec::new() }
         };
-        Self { items: charges.iter().map(item).collect(), state: Vec::new() }
+        Self { items: charges.iter().map(item).collect(), max_scopes, state: Vec::new() }
     }
 
     pub(super) fn uses_account_key(&self) -> bool {
-        self.items.first().is_some_and(|item| item.limit.position == OPS)
+        self.items.first().is_some_and(|item| item.limit.index == OPS)
     }
 
     pub(super) fn uses_host_key(&self) -> bool {
-        self.items.iter().any(|item| item.limit.rule.is_shared)
+        self.items.iter().any(|item| item.limit.is_shared)
     }
 
     /// About the most that it takes the server to run.
     pub(super) fn cost(&self) -> Duration {
-        let micros = |item: &Item| match (item.limit.kind, item.limit.rule.unit) {
-            (Kind::Window { .. }, Unit::Calls) => {
+        let micros = |item: &Item| match (item.figures, item.limit.unit) {
+            (Figures::Window { .. }, Unit::Calls) => {
                 MICROS_PER_COUNTER + MICROS_PER_MEMBER * item.amount.unsigned_abs() as u64
             }
             _ => MICROS_PER_COUNTER,
@@ -97,13 +99,17 @@ impl Request {
 
     /// The account's own charges, and the shared ones.
     pub(super) fn split(self) -> [Self; 2] {
-        let (shared, own) = self.items.into_iter().partition(|item| item.limit.rule.is_shared);
-        [own, shared].map(|items| Self { items, state: self.state.clone() })
+        let (shared, own) = self.items.into_iter().partition(|item| item.limit.is_shared);
+        [own, shared].map(|items| Self {
+            items,
+            max_scopes: self.max_scopes,
+            state: self.state.clone(),
+        })
     }
 
     /// Keeps what settling needs of the answer that paid it.
     pub(super) fn paid(mut self, answer: Answer) -> Self {
-        let counters = self.items.iter_mut().filter(|item| item.limit.position >= NAMED);
+        let counters = self.items.iter_mut().filter(|item| item.limit.index >= NAMED);
         counters.zip(answer.records).for_each(|(item, record)| item.record = record);
         Self { state: answer.state, ..self }
     }
@@ -111,19 +117,19 @@ impl Request {
     pub(super) fn is_changed_by(&self, settlement: Settlement) -> bool {
         self.items
             .iter()
-            .any(|it| it.limit.settled(it.amount as u64, settlement) != it.amount as u64)
+            .any(|item| settlement.amount(&item.limit, item.amount as u64) != item.amount as u64)
     }
 
     /// The request that settles this one, which was paid.
     pub(super) fn settling(mut self, settlement: Settlement) -> Self {
         for Item { limit, amount, .. } in &mut self.items {
-            *amount = i128::from(limit.settled(*amount as u64, settlement)) - *amount;
+            *amount = i128::from(settlement.amount(limit, *amount as u64)) - *amount;
         }
         self
     }
 
     /// With no `now`, the script reads the store's clock.
-    pub(super) fn encode(&self, verb: Verb, now: Option<Micros>, max_scopes: usize) -> Vec<u8> {
+    pub(super) fn encode(&self, verb: Verb, now: Option<Micros>) -> Vec<u8> {
         let (built_in, counters) = self.parts();
         let mut bytes = Vec::with_capacity(2 * STATE);
         bytes.put_u8(u8::from(self.uses_account_key()) | u8::from(self.uses_host_key()) << 1);
@@ -136,7 +142,7 @@ impl Request {
         }
         built_in.iter().for_each(|item| item.put_terms(&mut bytes));
         if !counters.is_empty() {
-            bytes.put_f64_le(max_scopes as f64);
+            bytes.put_f64_le(self.max_scopes as f64);
         }
         counters.iter().for_each(|item| item.put_counter(&mut bytes));
         bytes.put_slice(&self.state);
@@ -164,27 +170,39 @@ impl Request {
     pub(super) fn levels<'a>(
         &'a self,
         answer: &Answer,
-    ) -> impl Iterator<Item = (&'a Limit, Level<'a>)> {
+    ) -> impl Iterator<Item = (&'a Arc<Limit>, Level)> {
         let (built_in, counters) = self.parts();
-        let built_in =
-            built_in.iter().zip([OPS, BYTES].map(|it| &answer.state[(3 + 4 * it) * NUMBER..]));
+        let built_in = built_in
+            .iter()
+            .zip([OPS, BYTES].map(|index| &answer.state[(3 + 4 * index) * NUMBER..]));
         let all = built_in.chain(counters.iter().zip(answer.records.iter().map(Vec::as_slice)));
-        all.map(|(item, record)| {
-            (&*item.limit, level(&item.limit, record, number(&answer.state, 0)))
+        all.map(|(item, record)| (&item.limit, item.level(record, number(&answer.state, 0))))
+    }
+
+    /// Each limit with its level after the step that `answer` made. A window tells the one before.
+    pub(super) fn levels_after(
+        &self,
+        answer: &Answer,
+    ) -> impl Iterator<Item = (Arc<Limit>, Level)> {
+        self.levels(answer).zip(&self.items).map(|((limit, mut level), item)| {
+            if let Level::Window { size, remaining, .. } = &mut level {
+                *remaining = (i128::from(*remaining) - item.amount).clamp(0, (*size).into()) as u64;
+            }
+            (limit.clone(), level)
         })
     }
 
-    pub(super) fn ops_level(&self, answer: &Answer) -> Option<OpsLevel> {
-        self.levels(answer).next().filter(|_| self.uses_account_key())?.1.as_ops()
+    pub(super) fn amounts(&self) -> impl Iterator<Item = u64> {
+        self.items.iter().map(|item| item.amount as u64)
     }
 
     /// The limit with the longest wait, among those that cannot pay.
-    pub(super) fn exceeded(&self, answer: &Answer, max_scopes: usize) -> Option<Exceeded> {
+    pub(super) fn exceeded(&self, answer: &Answer) -> Option<Exceeded> {
         let levels = self.levels(answer).zip(&self.items);
         let limits =
-            levels.filter_map(|((limit, level), it)| level.exceeded(limit, it.amount as u64));
-        let scopes =
-            (answer.scopes_wait > 0).then(|| Exceeded::scopes(max_scopes, answer.scopes_wait, 0));
+            levels.filter_map(|((limit, level), item)| level.exceeded(limit, item.amount as u64));
+        let scopes = (answer.scopes_wait > 0)
+            .then(|| Exceeded::scopes(self.max_scopes, answer.scopes_wait, 0));
         Exceeded::longest(limits.chain(scopes))
     }
 
@@ -195,28 +213,47 @@ impl Request {
 
 impl Item {
     fn put_terms(&self, bytes: &mut Vec<u8>) {
-        match &self.limit.kind {
-            Kind::Bucket(rate) | Kind::Shared(Share { rate, .. }) => {
-                put_terms(bytes, rate, self.amount)
+        match &self.figures {
+            Figures::Bucket(rate) => put_terms(bytes, rate, self.amount),
+            Figures::Window { .. } => bytes.put_bytes(0, TERMS),
+        }
+    }
+
+    fn level(&self, record: &[u8], now: Micros) -> Level {
+        let deficit = |rate: Rate| {
+            rate.refilled(number(record, 0).saturating_sub(now)) + u128::from(number(record, 1))
+        };
+        match self.figures {
+            Figures::Bucket(rate) if self.limit.is_shared => {
+                let share = Share::new(rate);
+                let usage = share.usage(number(record, 9), now);
+                Level::Shared { share, deficit: deficit(rate), usage, now }
             }
-            Kind::Window { .. } => bytes.put_bytes(0, TERMS),
+            Figures::Bucket(rate) => Level::Bucket { rate, deficit: deficit(rate) },
+            Figures::Window { limit, period } => Level::Window {
+                size: limit,
+                period,
+                remaining: number(record, 2),
+                wait: Some(number(record, 1)).filter(|&wait| wait > 0),
+                empty_in: number(record, 0).saturating_sub(now),
+            },
         }
     }
 
     fn put_counter(&self, bytes: &mut Vec<u8>) {
-        let (kind, period) = match self.limit.kind {
-            Kind::Window { period, .. } if self.limit.rule.unit == Unit::Calls => (1, period),
-            Kind::Window { period, .. } => (2, period),
-            Kind::Bucket(_) => (3, 0),
-            Kind::Shared(share) => (4, share.step),
+        let (kind, period) = match self.figures {
+            Figures::Window { period, .. } if self.limit.unit == Unit::Calls => (1, period),
+            Figures::Window { period, .. } => (2, period),
+            Figures::Bucket(rate) if self.limit.is_shared => (4, Share::new(rate).step),
+            Figures::Bucket(_) => (3, 0),
         };
         self.put_terms(bytes);
         bytes.put_u8(kind);
-        [self.amount as f64, self.limit.size() as f64, period as f64]
+        [self.amount as f64, self.figures.capacity() as f64, period as f64]
             .iter()
-            .for_each(|it| bytes.put_f64_le(*it));
+            .for_each(|number| bytes.put_f64_le(*number));
         bytes.put_slice(&self.scope);
-        bytes.put_slice(self.limit.rule.name.as_bytes());
+        bytes.put_slice(self.limit.name.as_bytes());
         bytes.put_slice(&[0, self.record.len() as u8]);
         bytes.put_slice(&self.record);
     }
@@ -237,25 +274,6 @@ pub(super) struct Answer {
     scopes_wait: Micros,
     records: Vec<Vec<u8>>,
     state: Vec<u8>,
-}
-
-fn level<'a>(limit: &'a Limit, record: &[u8], now: Micros) -> Level<'a> {
-    let deficit = |rate: &Rate| {
-        rate.refilled(number(record, 0).saturating_sub(now)) + u128::from(number(record, 1))
-    };
-    match &limit.kind {
-        Kind::Bucket(rate) => Level::Bucket { rate, deficit: deficit(rate) },
-        Kind::Shared(share) => Level::Shared {
-            share,
-            deficit: deficit(&share.rate),
-            usage: share.usage(number(record, 9), now),
-            now,
-        },
-        Kind::Window { .. } => Level::Window {
-            wait: Some(number(record, 1)).filter(|it| *it > 0),
-            remaining: number(record, 2),
-        },
-    }
 }
 
 fn number(numbers: &[u8], index: usize) -> u64 {

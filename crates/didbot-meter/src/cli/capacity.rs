@@ -1,13 +1,9 @@
 //! The capacity plan: what one account can do to the host's log under a budget.
 
-use didbot_budget::{Figures, HOUR, Route, Unit};
+use didbot_budget::{Figures, HOUR, Limit, OPS, Policy, Route, Unit};
 use serde::Serialize;
 
-use crate::write_meter::config::{
-    allowance::Allowance,
-    counter::Counter,
-    settings::{Settings, largest_body},
-};
+use crate::setup::Setup;
 
 /// A record arrives as JSON and is logged as CBOR, where it can be this many times as large. A byte
 /// that is not UTF-8 becomes the three of U+FFFD, and the number `5e9,` becomes nine bytes.
@@ -16,27 +12,27 @@ const MAX_RECORD_GROWTH: u64 = 3;
 /// What one account that writes flat out can do. These are estimates for people, hence the floats.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct CapacityPlan {
+pub(crate) struct CapacityPlan {
     /// The bound on ops in any hour.
-    pub max_ops_in_an_hour: u64,
+    pub(crate) max_ops_in_an_hour: u64,
     /// The bound on request bytes in any hour.
-    pub max_bytes_in_an_hour: u64,
+    pub(crate) max_bytes_in_an_hour: u64,
     /// The log that those ops make, with their records' bytes if the log holds them.
-    pub max_log_bytes_in_an_hour: u64,
+    pub(crate) max_log_bytes_in_an_hour: u64,
     /// That log, as a percentage of the log's budget.
-    pub percent_of_log_budget: f64,
+    pub(crate) percent_of_log_budget: f64,
     /// The log that an hour makes once the burst is spent.
-    pub sustained_log_bytes_per_hour: u64,
+    pub(crate) sustained_log_bytes_per_hour: u64,
     /// Days of writing flat out until the log reaches `checkpoint_log_bytes`.
-    pub days_to_checkpoint: f64,
+    pub(crate) days_to_checkpoint: f64,
     /// The same if every hour reached the hourly bound.
-    pub days_to_checkpoint_at_bound: f64,
+    pub(crate) days_to_checkpoint_at_bound: f64,
     /// Minutes in which an empty ops bucket fills.
-    pub minutes_to_refill_ops: f64,
+    pub(crate) minutes_to_refill_ops: f64,
     /// The largest body that is charged.
-    pub largest_request_bytes: u64,
+    pub(crate) largest_request_bytes: u64,
     /// Seconds between two such requests once the burst is spent.
-    pub seconds_per_largest_request: f64,
+    pub(crate) seconds_per_largest_request: f64,
 }
 
 /// What an account can spend of one unit, under all the limits that count it.
@@ -48,75 +44,76 @@ struct Supply {
     per_hour: f64,
 }
 
-impl Settings {
-    /// The plan for an account with this allowance.
-    pub fn plan(&self, allowance: &Allowance) -> CapacityPlan {
-        let routes = Vec::from_iter(self.rules.named_routes());
-        let ops = self.supply(allowance, Unit::Ops, &routes);
-        let bytes = self.supply(allowance, Unit::Bytes, &routes);
-        let records = match self.logs_records {
-            true => self.supply(allowance, Unit::Bytes, &self.routes_with_records()),
+impl CapacityPlan {
+    /// The plan for an account with the default figures.
+    pub(crate) fn new(Setup { config, policy, .. }: &Setup) -> Self {
+        let capacity = &config.capacity;
+        let routes = Vec::from_iter(policy.charged_routes());
+        let ops = supply(policy, Unit::Ops, &routes);
+        let bytes = supply(policy, Unit::Bytes, &routes);
+        let records = match capacity.logs_records {
+            true => supply(policy, Unit::Bytes, &routes_with_records(policy)),
             false => Supply::default(),
         };
 
-        let per_op = self.log_bytes_per_op;
-        let per_byte = if self.rules.spec().builtin_routes { MAX_RECORD_GROWTH } else { 1 };
+        let per_op = capacity.log_bytes_per_op;
+        let per_byte = if policy.options().builtin_routes { MAX_RECORD_GROWTH } else { 1 };
         let of_records = records.in_an_hour.saturating_mul(per_byte);
         let max_log = ops.in_an_hour.saturating_mul(per_op).saturating_add(of_records);
         let burst_log = ops.burst * per_op as f64 + records.burst * per_byte as f64;
         let sustained_log = ops.per_hour * per_op as f64 + records.per_hour * per_byte as f64;
-        let checkpoint = self.checkpoint_log_bytes as f64;
-        let largest = largest_body(&self.rules);
+        let checkpoint = capacity.checkpoint() as f64;
+        let largest = policy.largest_body();
         CapacityPlan {
             max_ops_in_an_hour: ops.in_an_hour,
             max_bytes_in_an_hour: bytes.in_an_hour,
             max_log_bytes_in_an_hour: max_log,
-            percent_of_log_budget: 100.0 * max_log as f64 / self.log_budget_bytes as f64,
+            percent_of_log_budget: 100.0 * max_log as f64 / capacity.log_budget_bytes as f64,
             sustained_log_bytes_per_hour: sustained_log.ceil() as u64,
             days_to_checkpoint: (checkpoint - burst_log).max(0.0) / sustained_log / 24.0,
             days_to_checkpoint_at_bound: checkpoint / max_log as f64 / 24.0,
-            minutes_to_refill_ops: 60.0 * allowance.ops.burst as f64 / allowance.ops.refill as f64,
+            minutes_to_refill_ops: policy.limits()[OPS].figures.time_to_recover() as f64 / 60e6,
             largest_request_bytes: largest,
             seconds_per_largest_request: 3_600.0 * largest as f64 / bytes.per_hour,
         }
     }
+}
 
-    /// The routes whose bodies go into a log that holds records. For a host that has no AT Protocol
-    /// methods, that may be any route.
-    fn routes_with_records(&self) -> Vec<&Route> {
-        let has_records = |route: &&Route| match route.record_method() {
-            Some(method) => method != "deleteRecord",
-            None => !self.rules.spec().builtin_routes,
-        };
-        self.rules.named_routes().iter().filter(has_records).collect()
-    }
+/// The routes whose bodies go into a log that holds records. For a host that has no AT Protocol
+/// methods, that may be any route.
+fn routes_with_records(policy: &Policy) -> Vec<&Route> {
+    let has_records = |route: &&Route| match route.record_method() {
+        Some(method) => method != "deleteRecord",
+        None => !policy.options().builtin_routes,
+    };
+    policy.charged_routes().filter(has_records).collect()
+}
 
-    /// Only a limit that counts all of `unit` on every one of `routes` bounds their sum.
-    fn supply(&self, allowance: &Allowance, unit: Unit, routes: &[&Route]) -> Supply {
-        let is_free = |route: &Route| match unit {
-            Unit::Bytes => route.max_bytes.is_none(),
-            _ => route.ops == 0,
-        };
-        let bounds_all = |counter: &Counter| {
-            counter.limit.unit == unit
-                && counter.is_unconditional()
-                && routes.iter().all(|route| counter.weight(route).is_some() || is_free(route))
-        };
-        let supply = |figures: Figures| {
-            let (amount, period) = figures.sustained();
-            Supply {
-                in_an_hour: figures.most_in(HOUR),
-                burst: figures.capacity() as f64,
-                per_hour: amount as f64 * (HOUR as f64 / period as f64),
-            }
-        };
-        let tighter = |one: Supply, other: Supply| Supply {
-            in_an_hour: one.in_an_hour.min(other.in_an_hour),
-            ..if other.per_hour < one.per_hour { other } else { one }
-        };
-        let counters = self.counters().into_iter().filter(bounds_all);
-        counters.map(|it| supply(it.figures(allowance))).reduce(tighter).unwrap_or_default()
-    }
+/// Only a limit that counts all of `unit` on every one of `routes` bounds their sum.
+fn supply(policy: &Policy, unit: Unit, routes: &[&Route]) -> Supply {
+    let is_free = |route: &Route| match unit {
+        Unit::Bytes => route.max_bytes.is_none(),
+        _ => route.ops == 0,
+    };
+    let bounds_all = |limit: &&Limit| {
+        limit.unit == unit
+            && limit.is_unconditional()
+            && routes.iter().all(|route| route.weight(limit).is_some() || is_free(route))
+    };
+    let supply = |figures: Figures| {
+        let (amount, period) = figures.sustained();
+        Supply {
+            in_an_hour: figures.most_in(HOUR),
+            burst: figures.capacity() as f64,
+            per_hour: amount as f64 * (HOUR as f64 / period as f64),
+        }
+    };
+    let tighter = |one: Supply, other: Supply| Supply {
+        in_an_hour: one.in_an_hour.min(other.in_an_hour),
+        ..if other.per_hour < one.per_hour { other } else { one }
+    };
+    let limits = policy.limits().iter().map(|limit| &**limit).filter(bounds_all);
+    limits.map(|limit| supply(limit.figures)).reduce(tighter).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -124,8 +121,7 @@ mod tests {
     use super::*;
 
     fn plan(toml: &str) -> CapacityPlan {
-        let settings = Settings::new(&toml.parse().unwrap()).unwrap();
-        settings.plan(&settings.writes)
+        CapacityPlan::new(&Setup::new(toml.parse().unwrap(), Default::default()).unwrap())
     }
 
     fn mib(bytes: u64) -> f64 {

@@ -1,8 +1,6 @@
-//! Named limits and batches in the told budget, as new and old pacers read them.
+//! Named limits and batches in a budget.
 
-use std::sync::Arc;
-
-use didbot_budget::{Budget, Call, Figures, HourlyBudget, Rate};
+use didbot_budget::{Budget, Call, Change, HOUR, NAMED, Plan};
 use serde_json::{Value, json};
 
 fn told() -> Value {
@@ -11,7 +9,7 @@ fn told() -> Value {
         "bytes": {"perHour": 64, "burst": 8},
         "plan": "new",
         "routes": {
-            "bulk": {"pattern": "/v1/{project}/{*rest}", "ops": 2, "batch": "/a~1b/1", "maxBatchWrites": 3},
+            "bulk": {"path": "/v1/{project}/{*rest}", "ops": 2, "batch": "/a~1b/1", "maxBatchWrites": 3},
             "free": {"path": "/free", "ops": 0},
             "list": {"path": "/list", "ops": 1, "batch": ""},
         },
@@ -21,12 +19,7 @@ fn told() -> Value {
             "relay": {"unit": "calls", "routes": ["bulk", "putRecord"], "weights": {"bulk": 3}, "shared": true, "perHour": 750, "burst": 1500, "remaining": 7},
         },
         "windows": {
-            "daily": {
-                "unit": "ops", "limit": 10000, "periodMs": 86400000, "remaining": 9998, "everyRoute": true,
-                "routes": ["createRecord", "putRecord", "deleteRecord", "uploadBlob", "applyWrites", "bulk", "list"],
-            },
-        },
-        "moreWindows": {
+            "daily": {"unit": "ops", "limit": 10000, "periodMs": 86400000, "remaining": 9998, "counts": "failures"},
             "likes": {"collections": ["app.bsky.feed.like"], "limit": 100, "periodMs": 1000, "remaining": 100},
             "storage": {"unit": "bytes", "limit": 1_u64 << 40, "periodMs": 1000, "remaining": 5},
         },
@@ -40,45 +33,20 @@ fn read(told: Value) -> Budget {
 /// What `call` spends of each named limit, scopes aside.
 fn amounts(call: &Call) -> Value {
     let budget = read(told());
-    let (route, limits) = (budget.rules().route(call.name()), budget.rules().limits());
-    let spent = route.limits.iter().map(|&(index, weight)| {
+    let (route, limits) = (budget.policy().route(call.name()), budget.policy().limits());
+    let spent = route.limits[NAMED..].iter().map(|&(index, weight)| {
         (&*limits[index].name, limits[index].amount(weight, call, route.cost(call)))
     });
-    spent.filter(|it| it.1 > 0).collect()
+    spent.filter(|&(_, amount)| amount > 0).collect()
 }
 
 #[test]
 fn every_new_key_survives_a_round_trip() {
     assert_eq!(serde_json::to_value(read(told())).unwrap(), told());
-    let own =
-        json!({"builtinRoutes": false, "moreRoutes": {"putRecord": {"path": "/r", "ops": 4}}});
+    let own = json!({"builtinRoutes": false, "routes": {"putRecord": {"path": "/r", "ops": 4}}});
     assert_eq!(serde_json::to_value(read(own.clone())).unwrap(), own);
     assert_eq!(read(own.clone()).route("POST", "/r").unwrap().ops(), Some(4));
     assert_eq!(read(own).route("POST", "/xrpc/com.atproto.repo.putRecord"), None);
-}
-
-#[test]
-fn what_a_first_release_pacer_would_reject_or_overcount_is_under_keys_that_it_ignores() {
-    let window = |keys: Value| {
-        let mut window = json!({"limit": 5, "periodMs": 1000});
-        window.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
-        let routes = json!({"free": {"ops": 0, "countBytes": false}});
-        let told = serde_json::to_value(read(json!({"routes": routes, "windows": {"w": window}})));
-        told.unwrap()["windows"]["w"]["routes"].as_array().map(Vec::len)
-    };
-    assert_eq!(window(json!({"unit": "ops"})), Some(5));
-    assert_eq!(window(json!({"routes": ["free"]})), Some(1));
-    assert_eq!(window(json!({"unit": "ops", "routes": ["free"]})), None);
-    assert_eq!(window(json!({"unit": "bytes", "routes": ["free"]})), None);
-    assert_eq!(window(json!({"collections": ["a.b.c"]})), None);
-    assert_eq!(window(json!({"unit": "ops", "limit": 1_u64 << 32})), None);
-
-    for (path, key) in
-        [("/{a}/b", "path"), ("/{*a}", "pattern"), ("/{a}.png", "pattern"), ("/{{a}}", "pattern")]
-    {
-        let told = serde_json::to_value(read(json!({"routes": {"r": {"path": path}}}))).unwrap();
-        assert_eq!(told["routes"]["r"], json!({key: path, "ops": 1}));
-    }
 }
 
 #[test]
@@ -109,7 +77,7 @@ fn a_batch_costs_its_ops_for_each_element_at_its_pointer_and_at_least_once() {
 
 #[test]
 fn a_body_is_read_for_its_collection_only_where_a_limit_counts_one() {
-    let reads = |budget: &Budget, name| budget.rules().route(name).reads_body();
+    let reads = |budget: &Budget, name| budget.policy().route(name).reads_body();
     let (plain, counting) = (read(json!({})), read(told()));
     for name in ["createRecord", "putRecord", "deleteRecord"] {
         assert!(reads(&counting, name) && !reads(&plain, name), "{name}");
@@ -119,15 +87,13 @@ fn a_body_is_read_for_its_collection_only_where_a_limit_counts_one() {
 
 #[test]
 fn an_account_is_told_its_own_figures_and_an_exempt_one_only_the_shared() {
-    let rules = Arc::clone(read(told()).rules());
-    let mut named = Vec::from_iter(rules.limits().iter().map(|limit| (limit.figures, Some(1))));
-    named[0].0 = Figures::Bucket(Rate::per_hour(9, 8));
-    let tell = |buckets| {
-        let budget = Budget::for_account(&rules, true, None, buckets, named.clone());
-        serde_json::to_value(budget).unwrap()
-    };
+    let budget = read(told());
+    let (policy, follows) = (budget.policy(), NAMED);
+    let tell =
+        |plan| serde_json::to_value(Budget::for_account(policy, &plan, true, |_| Some(1))).unwrap();
 
-    let own = tell(Some([HourlyBudget::new(1, 1); 2]));
+    let change = Change { limit: follows, capacity: Some(8), refill: Some((9, HOUR)) };
+    let own = tell(Plan::new(policy.limits()).with(&[change]));
     let follows = &own["buckets"]["follows"];
     assert_eq!(
         json!([follows["perHour"], follows["perDay"], follows["burst"]]),
@@ -140,15 +106,16 @@ fn an_account_is_told_its_own_figures_and_an_exempt_one_only_the_shared() {
 
     let mut relay = told()["buckets"]["relay"].take();
     relay["remaining"] = json!(1);
-    let exempt = json!({"exempt": true, "routes": told()["routes"], "buckets": {"relay": relay}});
-    assert_eq!(tell(None), exempt);
+    let exempt = tell(Plan::exempt(policy.limits()));
+    assert_eq!((&exempt["exempt"], &exempt["buckets"]), (&json!(true), &json!({"relay": relay})));
+    assert!(exempt["ops"].is_null() && exempt["windows"].is_null());
 }
 
 #[test]
-fn a_scope_that_the_account_lacks_is_told() {
-    let rules = Arc::clone(read(told()).rules());
-    let named = rules.limits().iter().map(|limit| (limit.figures, None));
-    let budget = Budget::for_account(&rules, true, None, Some([HourlyBudget::new(1, 1); 2]), named);
-    let own = serde_json::to_value(budget).unwrap();
-    assert_eq!(own["buckets"]["per_key"], told()["buckets"]["per_key"]);
+fn a_caller_with_no_account_is_told_scopes_but_no_route_of_the_servers_own() {
+    let json = serde_json::to_value(Budget::for_stranger(read(told()).policy(), true)).unwrap();
+    assert_eq!(json["buckets"]["per_key"], told()["buckets"]["per_key"]);
+    assert_eq!(json["buckets"]["relay"]["routes"], json!(["putRecord"]));
+    assert!(!json.to_string().contains("bulk"), "{json}");
+    assert_eq!(read(json).route("POST", "/list"), None);
 }

@@ -1,0 +1,291 @@
+//! All of one account's counters, and the packed form that nearly every account has.
+
+use std::{
+    array, mem,
+    num::NonZeroU8,
+    sync::{Arc, Mutex, OnceLock},
+};
+
+use didbot_budget::{BYTES, Bucket, Cost, Figures, Limit, Micros, NAMED, OPS, Policy, Rate};
+
+use super::{
+    bucket::BucketState,
+    counter::{Counter, Open, SharedBuckets, Step},
+};
+use crate::write_meter::{
+    observe,
+    sync::lock,
+    table::{self, Key, Scopes},
+};
+
+/// The rates of an account's ops and bytes.
+type Rates = [Rate; NAMED];
+
+/// What all accounts have in common.
+pub(super) struct Common {
+    /// The limits of ops and of bytes. Only their figures differ from one policy to the next.
+    pub(super) limits: [Arc<Limit>; NAMED],
+    /// The first distinct rates that were met, which packed accounts name by their place. An account
+    /// with any other rates is not packed, so rates from the host's code take no lasting memory.
+    rates: [OnceLock<Rates>; u8::MAX as usize],
+    /// It is locked after an account's part of the table, never before.
+    shared: Mutex<SharedBuckets>,
+}
+
+impl Common {
+    pub(super) fn new(policy: &Policy) -> Self {
+        let limits = [OPS, BYTES].map(|index| policy.limits()[index].clone());
+        let rates: [OnceLock<Rates>; _] = array::from_fn(|_| OnceLock::new());
+        rates[0]
+            .get_or_init(|| limits.each_ref().map(|limit| limit.figures.rate().expect("a bucket")));
+        Self { limits, rates, shared: Mutex::default() }
+    }
+
+    #[inline]
+    pub(super) fn rates(&self, place: NonZeroU8) -> &Rates {
+        self.rates[usize::from(place.get() - 1)].get().expect("only a filled place is handed out")
+    }
+
+    fn place_of(&self, rates: &Rates) -> Option<NonZeroU8> {
+        let at = self.rates.iter().position(|place| place.get_or_init(|| *rates) == rates)?;
+        NonZeroU8::MIN.checked_add(at as u8)
+    }
+
+    /// Runs one decision or settlement. It has the shared buckets only if it needs them.
+    pub(super) fn step<R>(
+        &self,
+        entry: &mut Entry,
+        now: Micros,
+        needs_shared: bool,
+        run: impl FnOnce(&mut Counters, &mut Step<'_>) -> R,
+    ) -> R {
+        let mut shared = needs_shared.then(|| lock(&self.shared));
+        let mut none = SharedBuckets::new();
+        let step = &mut Step { now, shared: shared.as_deref_mut().unwrap_or(&mut none) };
+        match entry {
+            Entry::Unpacked(counters) => run(counters, step),
+            Entry::Packed(packed) => {
+                let mut counters = packed.unpack(self);
+                let result = run(&mut counters, step);
+                *entry = counters
+                    .pack(self)
+                    .map_or_else(|| Entry::Unpacked(counters.into()), Entry::Packed);
+                result
+            }
+        }
+    }
+}
+
+/// An account in 24 bytes. One that has more than its ops and its bytes goes to the heap.
+pub(super) enum Entry {
+    Packed(Packed),
+    Unpacked(Box<Counters>),
+}
+
+impl Default for Entry {
+    fn default() -> Self {
+        Self::Packed(Packed { low: [0; NAMED], high: [0; NAMED], rates: NonZeroU8::MIN })
+    }
+}
+
+impl table::Entry for Entry {
+    type Context = Arc<Common>;
+
+    fn sweep(&mut self, common: &Self::Context, now: Micros) -> bool {
+        match self {
+            Self::Packed(packed) => packed.is_idle(common, now),
+            Self::Unpacked(counters) => {
+                let Counters { scopes, keep_until, .. } = &mut **counters;
+                scopes.sweep_values(now) && idle_at(&scopes.unscoped).max(*keep_until) <= now
+            }
+        }
+    }
+
+    fn counted(change: isize) {
+        observe::accounts_tracked(change);
+    }
+}
+
+/// The buckets of ops and bytes, if they have no history and each `full_at` fits in 80 bits.
+#[derive(Clone, Copy)]
+pub(super) struct Packed {
+    low: [u64; NAMED],
+    high: [u16; NAMED],
+    /// Their place in [`Common::rates`], plus one. That leaves 0 to mark [`Entry::Unpacked`].
+    pub(super) rates: NonZeroU8,
+}
+
+impl Packed {
+    #[inline]
+    fn new([ops, bytes]: [Bucket; NAMED], rates: NonZeroU8) -> Option<Self> {
+        let high = [(ops.full_at >> 64).try_into().ok()?, (bytes.full_at >> 64).try_into().ok()?];
+        Some(Self { low: [ops.full_at as u64, bytes.full_at as u64], high, rates })
+    }
+
+    #[inline]
+    pub(super) fn bucket(&self, index: usize) -> Bucket {
+        Bucket { full_at: u128::from(self.high[index]) << 64 | u128::from(self.low[index]) }
+    }
+
+    /// The buckets after paying `cost` at `rates`, if both can pay and they stay packed.
+    #[inline]
+    pub(super) fn after(
+        &self,
+        common: &Common,
+        rates: &Rates,
+        cost: Cost,
+        now: Micros,
+    ) -> Option<Self> {
+        if common.rates(self.rates) != rates {
+            return self.at_other_rates(common, rates, now)?.after(common, rates, cost, now);
+        }
+        let pay = |index: usize, amount| {
+            let (rate, mut bucket) = (&rates[index], self.bucket(index));
+            bucket.charge(rate, now, amount);
+            (bucket.deficit(rate, now) <= rate.scaled(rate.burst)).then_some(bucket)
+        };
+        Self::new([pay(OPS, cost.ops)?, pay(BYTES, cost.bytes)?], self.rates)
+    }
+
+    /// Full buckets can take any rates. Others need a history to change theirs.
+    #[cold]
+    fn at_other_rates(&self, common: &Common, rates: &Rates, now: Micros) -> Option<Self> {
+        let place = self.is_idle(common, now).then(|| common.place_of(rates))??;
+        Self::new([Bucket::default(); NAMED], place)
+    }
+
+    fn is_idle(&self, common: &Common, now: Micros) -> bool {
+        let rates = common.rates(self.rates);
+        [OPS, BYTES].iter().all(|&index| self.bucket(index).deficit(&rates[index], now) == 0)
+    }
+
+    fn unpack(&self, common: &Common) -> Counters {
+        let mut counters = Counters::default();
+        counters.scopes.unscoped.extend([OPS, BYTES].map(|index| {
+            let (rate, bucket) = (common.rates(self.rates)[index], self.bucket(index));
+            (common.limits[index].id, Counter::Bucket(BucketState { rate, bucket, history: None }))
+        }));
+        counters
+    }
+}
+
+/// All of an account's counters.
+#[derive(Default)]
+pub(super) struct Counters {
+    /// For the account and for each value of its scopes, the counters with their limits' ids.
+    pub(super) scopes: Scopes<Vec<(u64, Counter)>>,
+    /// How often it was reset. A charge from before a reset gets no refund.
+    pub(super) resets: u32,
+    /// Until then a charge from before the last reset may ask for a refund.
+    keep_until: Micros,
+}
+
+impl Counters {
+    /// Hands `change` the counter of a limit, once that has these figures. A new counter is kept
+    /// only if something is spent of it.
+    pub(super) fn update<R>(
+        &mut self,
+        limit: &Limit,
+        figures: Figures,
+        scope: Option<Key>,
+        step: &mut Step<'_>,
+        change: impl FnOnce(&mut Open<'_, '_>) -> R,
+    ) -> R {
+        let now = step.now;
+        let change = |counter: &mut Counter| {
+            counter.set_figures(figures, now);
+            change(&mut Open { counter, limit, figures, step })
+        };
+        let known =
+            self.scopes.get(scope).and_then(|all| all.iter().position(|(id, _)| *id == limit.id));
+        if let Some(at) = known {
+            return self.scopes.update(scope, |all| change(&mut all[at].1), |all| idle_at(all));
+        }
+        let mut counter = Counter::new(limit, figures);
+        let result = change(&mut counter);
+        if counter.idle_at() > now {
+            let insert = |all: &mut Vec<_>| {
+                // Most scopes have one counter, and there may be very many scopes.
+                all.reserve_exact(1);
+                all.push((limit.id, counter));
+            };
+            self.scopes.update(scope, insert, |all| idle_at(all));
+        }
+        result
+    }
+
+    /// Forgets all that the account has spent of its own limits.
+    pub(super) fn reset(&mut self) {
+        let Self { scopes, resets, keep_until } = self;
+        *resets = resets.wrapping_add(1);
+        *keep_until = idle_at(&scopes.unscoped).max(scopes.idle_at()).max(*keep_until);
+        let mut usage = mem::take(scopes).unscoped;
+        usage.retain(|(_, counter)| matches!(counter, Counter::Usage { .. }));
+        scopes.unscoped = usage;
+    }
+
+    /// The packed form of counters that were just unpacked, if they still have one.
+    fn pack(&self, common: &Common) -> Option<Packed> {
+        let [(_, Counter::Bucket(ops)), (_, Counter::Bucket(bytes))] = &self.scopes.unscoped[..]
+        else {
+            return None;
+        };
+        let has_history = ops.history.is_some() || bytes.history.is_some() || self.resets > 0;
+        if has_history || self.scopes.idle_at() > 0 {
+            return None;
+        }
+        Packed::new([ops.bucket, bytes.bucket], common.place_of(&[ops.rate, bytes.rate])?)
+    }
+}
+
+fn idle_at(counters: &[(u64, Counter)]) -> Micros {
+    counters.iter().map(|(_, counter)| counter.idle_at()).max().unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::write_meter::config::Config;
+
+    fn policy() -> Policy {
+        "buckets.more = { per_hour = 1, burst = 1_000 }"
+            .parse::<Config>()
+            .unwrap()
+            .policy()
+            .unwrap()
+    }
+
+    #[test]
+    fn an_account_takes_40_bytes_of_its_table() {
+        assert_eq!(size_of::<(Key, Entry)>(), 40);
+    }
+
+    #[test]
+    fn an_account_stays_packed_until_it_spends_of_a_named_limit() {
+        let (policy, mut entry) = (policy(), Entry::default());
+        let mut is_packed_after = |amounts: [u64; 3]| {
+            Common::new(&policy).step(&mut entry, 0, false, |counters, step| {
+                for (limit, amount) in policy.limits().iter().zip(amounts) {
+                    counters.update(limit, limit.figures, None, step, |open| open.charge(amount));
+                }
+            });
+            matches!(entry, Entry::Packed(_))
+        };
+        assert!(is_packed_after([1, 1, 0]) && !is_packed_after([1, 1, 1]));
+    }
+
+    #[test]
+    fn a_bucket_is_packed_only_if_no_bit_is_lost() {
+        let repacked = |full_at| {
+            Some(Packed::new([Bucket { full_at }; NAMED], NonZeroU8::MIN)?.bucket(BYTES).full_at)
+        };
+        assert_eq!([(1 << 80) - 1, 1 << 80].map(repacked), [Some((1 << 80) - 1), None]);
+    }
+
+    #[test]
+    fn only_so_many_distinct_rates_are_remembered() {
+        let common = Common::new(&policy());
+        let places = (1..1_000).filter_map(|n| common.place_of(&[Rate::per_hour(n, n); NAMED]));
+        assert!(places.map(NonZeroU8::get).eq(2..=u8::MAX));
+    }
+}
