@@ -278,7 +278,7 @@ proptest! {
         let told = routes.iter().enumerate().map(|(name, (method, path))| {
             (name.to_string(), json!({ "method": method, "path": path }))
         });
-        let budget = serde_json::from_value::<Budget>(json!({ "routes": Value::from_iter(told) }));
+        let budget = serde_json::from_value::<Budget>(json!({ "routes": Value::from_iter(told), "unlisted": "free" }));
         let shapes = routes.iter().map(|(method, path)| (method, decoded(&path.to_lowercase())));
         prop_assert_eq!(budget.is_ok(), BTreeSet::from_iter(shapes).len() == routes.len());
         let Ok(budget) = budget else { return Ok(()) };

@@ -43,7 +43,7 @@ fn amounts(call: &Call) -> Value {
 #[test]
 fn every_new_key_survives_a_round_trip() {
     assert_eq!(serde_json::to_value(read(told())).unwrap(), told());
-    let own = json!({"builtinRoutes": false, "routes": {"putRecord": {"path": "/r", "ops": 4}}});
+    let own = json!({"builtinRoutes": false, "unlisted": "free", "routes": {"putRecord": {"path": "/r", "ops": 4}}});
     assert_eq!(serde_json::to_value(read(own.clone())).unwrap(), own);
     assert_eq!(read(own.clone()).route("POST", "/r").unwrap().ops(), Some(4));
     assert_eq!(read(own).route("POST", "/xrpc/com.atproto.repo.putRecord"), None);

@@ -44,10 +44,9 @@ async fn the_budget_is_told_whole_and_asking_costs_nothing() {
 async fn parts_that_are_off_are_left_out() {
     let limits = json!({"maxBatchWrites": 200, "maxBodyBytes": 2097152, "maxBlobBytes": 2097152});
     let exempt = Request::get("/xrpc/_budget").header("x-account", "ours");
-    assert_eq!(
-        App::new(CONFIG).send(exempt, "").await.json(),
-        json!({"exempt": true, "limits": limits})
-    );
+    let told = App::new(CONFIG).send(exempt, "").await.json();
+    assert_eq!(told, json!({"exempt": true, "limits": limits, "routes": told["routes"]}));
+    assert_eq!(told["routes"]["send"]["maxBytes"], 65_536, "sizes bind an exempt account too");
     assert_eq!(
         App::new("meter.mode = 'shadow'").send(Request::get("/xrpc/_budget"), "").await.json(),
         json!({

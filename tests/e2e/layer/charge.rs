@@ -31,7 +31,7 @@ async fn a_call_that_can_never_fit_has_no_wait_and_spends_nothing() {
     let (meter, _) = meter("routes.send = { max_bytes = 10, ops = 3 }");
     let alice = account("alice");
     for (call, kind, limit) in [
-        (Call::new("import").with_ops(1_001), RefusalKind::PayloadTooLarge, Some("ops")),
+        (Call::new("import").with_ops(1_001), RefusalKind::InvalidRequest, Some("ops")),
         (Call::new("import").with_bytes(u64::MAX), RefusalKind::PayloadTooLarge, Some("bytes")),
         (Call::new("send").with_bytes(11), RefusalKind::PayloadTooLarge, Some("bytes")),
         (Call::new("applyWrites").with_ops(201), RefusalKind::InvalidRequest, None),
@@ -144,7 +144,8 @@ async fn a_meter_tells_its_routes_and_its_mode_and_prints_no_account() {
 fn a_bad_config_stops_startup_with_the_key_and_the_fix() {
     let writes = WritesSection { ops_burst: Some(199), ..Default::default() };
     let error = WriteMeterLayer::new(&writes).unwrap_err().to_string();
-    assert!(error.contains("writes.ops_burst: 199") && error.ends_with("passes is 200"), "{error}");
+    assert!(error.contains("writes.ops_burst: 199") && error.contains("passes is 200"), "{error}");
+    assert!(error.ends_with("meter.builtin_routes = false"), "{error}");
 }
 
 #[test]

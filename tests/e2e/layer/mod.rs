@@ -13,6 +13,7 @@ mod cors;
 mod extractor;
 mod grpc;
 mod headers;
+mod hold;
 mod limits;
 mod nested;
 mod plans;

@@ -114,7 +114,7 @@ impl CallLimiter {
         self.table.get_or_init(|| Table::new((), &self.clock))
     }
 
-    fn scope_of(&self, payer: &Payer<'_>, call: &Call) -> Option<Key> {
+    pub(super) fn scope_of(&self, payer: &Payer<'_>, call: &Call) -> Option<Key> {
         let name = payer.policy.options().calls.scope.as_ref()?;
         Some(self.secret.scope(name, payer.scope(name, call)?))
     }

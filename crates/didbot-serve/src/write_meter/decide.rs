@@ -1,4 +1,4 @@
-//! The decision: a call passes `[calls]`, is resolved into charges, and a store reserves them.
+//! All that a meter keeps, who pays for a call, and who hears of the decision.
 
 use std::{
     borrow::Cow,
@@ -10,19 +10,20 @@ use std::{
 };
 
 use arc_swap::{ArcSwap, Guard};
-use didbot_budget::{Call, Findings, Limit, NAMED, Plan, Plans, Policy, Route};
+use didbot_budget::{Call, Findings, Limit, Plan, Plans, Policy, Route};
 use elsa::sync::FrozenMap;
 
 use super::{
     account::Account,
     buffers::Buffers,
-    calls::{CallLimiter, InFlight},
-    charge::{Charges, Identity, Payer, check_size},
+    calls::CallLimiter,
+    charge::{Identity, Payer},
     clock::Clock,
     config::{self, AddressesSection, Config, ConfigError, Mode},
+    held::HeldCalls,
     observe::{Decision, Hook, Metrics, Observer},
     permit::Permit,
-    refusal::{Cause, Exceeded, Refusal},
+    refusal::{Cause, Refusal},
     store::Store,
     table::{Key, Secret},
 };
@@ -34,9 +35,10 @@ pub(super) struct Decider {
     /// No two meters of one process have the same.
     pub(super) id: u64,
     active: ArcSwap<Active>,
-    secret: Secret,
+    pub(super) secret: Secret,
     clock: Clock,
-    calls: CallLimiter,
+    pub(super) calls: CallLimiter,
+    pub(super) held: HeldCalls,
     pub(super) store: Store,
     pub(super) buffers: Buffers,
     pub(super) observer: Observer,
@@ -115,7 +117,7 @@ impl Active {
     }
 
     /// A scope that comes from no path and from no account is most likely misspelt.
-    fn note_missing_scope(&self, limit: &Limit) {
+    pub(super) fn note_missing_scope(&self, limit: &Limit) {
         self.missing_scopes[limit.index].call_once(|| {
             let scope = limit.scope.as_deref().unwrap_or_default();
             let has_it = |route: &Route| route.scopes.iter().any(|parameter| parameter.name == scope);
@@ -147,6 +149,7 @@ impl Decider {
             active: ArcSwap::from_pointee(active),
             secret,
             calls: CallLimiter::new(secret, clock.clone()),
+            held: HeldCalls::default(),
             store,
             buffers: Buffers::default(),
             observer: Observer::new(hook, clock.clone()),
@@ -200,27 +203,6 @@ impl Decider {
         (Identity::FurtherAddresses, self.secret.payer(&Identity::FurtherAddresses.bytes()))
     }
 
-    /// Spends one of the account's `[calls]`, whatever becomes of this call.
-    #[inline]
-    pub(super) fn begin<'a>(
-        &'a self,
-        active: &'a Active,
-        account: &'a Account,
-        route: &'a Route,
-        call: &Call,
-    ) -> Attempt<'a> {
-        let payer = self.payer(active, account);
-        let mut attempt =
-            Attempt { decider: self, active, payer, route, in_flight: None, exceeded: None };
-        if CallLimiter::binds(&attempt.payer) {
-            match self.calls.enter(&attempt.payer, call) {
-                Ok(in_flight) => attempt.in_flight = in_flight,
-                Err(exceeded) => attempt.exceeded = Some(exceeded.into()),
-            }
-        }
-        attempt
-    }
-
     /// Reports a decision to the hook, the log and the metrics. In shadow mode a refusal then
     /// becomes a permit.
     #[inline]
@@ -233,7 +215,9 @@ impl Decider {
         outcome: Result<Permit, Cause>,
     ) -> Result<Permit, Refusal> {
         let (outcome, is_enforced) = (outcome.map_err(Refusal), active.is_enforced());
-        let decision = Decision { account, call, refusal: outcome.as_ref().err(), is_enforced };
+        let (refusal, held) =
+            (outcome.as_ref().err(), outcome.as_ref().ok().and_then(Permit::held));
+        let decision = Decision { account, call, refusal, held, is_enforced };
         self.observer.observe(decision, route, &active.metrics);
         if outcome.is_err() && !is_enforced { Ok(Permit::free()) } else { outcome }
     }
@@ -248,63 +232,5 @@ impl Decider {
         }
         let receipt = (!charges.is_empty()).then(|| self.store.restore(&payer, &charges));
         receipt.flatten().map_or_else(Permit::free, |receipt| Permit::new(receipt, None))
-    }
-}
-
-/// A call that has spent from `[calls]`. Its cost may not be known until its body is read.
-pub(super) struct Attempt<'a> {
-    decider: &'a Decider,
-    active: &'a Active,
-    pub(super) payer: Payer<'a>,
-    route: &'a Route,
-    in_flight: Option<InFlight>,
-    /// A limit that has refused it already. The store is still asked, as it may have a longer wait.
-    pub(super) exceeded: Option<Box<Exceeded>>,
-}
-
-impl<'a> Attempt<'a> {
-    /// Checks that some wait could make the call fit, so that a hopeless body need not be read.
-    pub(super) fn check_size(&self, call: &Call) -> Result<(), Cause> {
-        check_size(self.route, call, &self.charges(call))
-    }
-
-    /// Admits the usual call: one that spends only ops and bytes, in memory, and has room in both.
-    /// It does what [`reserve`](Self::reserve) would, in half the time. `None` means nothing was done.
-    #[inline]
-    pub(super) fn reserve_plain(&mut self, call: &Call) -> Option<Permit> {
-        if self.route.limits.len() != NAMED || self.exceeded.is_some() {
-            return None;
-        }
-        let (rates, cost) = (self.payer.rates()?, self.route.price(call).ok()?);
-        let receipt = self.decider.store.reserve_plain(self.payer.key, &rates, cost)?;
-        Some(Permit::new(receipt, self.in_flight.take()))
-    }
-
-    /// Reserves all the charges of a call, or finds the longest wait over all its limits.
-    pub(super) async fn reserve(&mut self, call: &Call) -> Result<Permit, Cause> {
-        let (Decider { store, calls, .. }, charges) = (self.decider, self.charges(call));
-        let payer = &self.payer;
-        check_size(self.route, call, &charges)?;
-        let exceeded = match self.exceeded.take() {
-            None if charges.is_empty() => return Ok(Permit::free()),
-            None => match store.reserve(payer, &charges).await {
-                Ok(receipt) => return Ok(Permit::new(receipt, self.in_flight.take())),
-                Err(Cause::Exceeded(exceeded)) => exceeded,
-                Err(cause) => return Err(cause),
-            },
-            Some(exceeded) => exceeded.or_longer(store.check(payer, &charges).await),
-        };
-        // This attempt may have spent the last of `[calls]`, and the retry will need one too.
-        let next_call = CallLimiter::binds(payer).then(|| calls.check(payer, call));
-        Err(Cause::Exceeded(exceeded.or_longer(next_call.flatten())))
-    }
-
-    fn charges<'b>(&self, call: &'b Call) -> Charges<'b>
-    where
-        'a: 'b,
-    {
-        let payer: &Payer<'b> = &self.payer;
-        let lacks_scope = |limit: &Limit| self.active.note_missing_scope(limit);
-        payer.charges(self.route, call, self.route.cost(call), lacks_scope)
     }
 }

@@ -64,7 +64,8 @@ impl WriteMeter {
 
     /// Charges a call against every limit, as one step.
     ///
-    /// In memory the future is ready at its first poll. In shadow mode the result is always `Ok`.
+    /// In memory and without `hold`, the future is ready at its first poll. If it is dropped while
+    /// the call is held, nothing is charged. In shadow mode the result is always `Ok`.
     ///
     /// ```
     /// # use didbot_serve::write_meter::*;
@@ -82,7 +83,7 @@ impl WriteMeter {
         let mut attempt = self.0.begin(&active, account, route, call);
         let outcome = match attempt.reserve_plain(call) {
             Some(permit) => Ok(permit),
-            None => attempt.reserve(call).await,
+            None => attempt.reserve(call, async { Ok(()) }).await,
         };
         self.0.conclude(&active, Some(account), route, call, outcome)
     }

@@ -60,12 +60,15 @@ mod http;
 
 mod meter;
 
+mod attempt;
+
 mod decide;
 
 mod permit;
 
 mod buffers;
 mod calls;
+mod held;
 mod store;
 
 mod charge;

@@ -1,4 +1,4 @@
-use std::fmt;
+use std::{fmt, num::NonZeroU64, time::Duration};
 
 use didbot_budget::Outcome;
 
@@ -24,17 +24,31 @@ use super::{
 pub struct Permit {
     receipt: Option<Receipt>,
     _in_flight: Option<InFlight>,
+    held_micros: Option<NonZeroU64>,
 }
 
 impl Permit {
     #[inline]
     pub(super) fn new(receipt: Receipt, in_flight: Option<InFlight>) -> Self {
-        Self { receipt: Some(receipt), _in_flight: in_flight }
+        Self { receipt: Some(receipt), _in_flight: in_flight, held_micros: None }
     }
 
     /// For a call that paid nothing: an exempt account's, or one that only shadow mode lets pass.
     pub(super) fn free() -> Self {
-        Self { receipt: None, _in_flight: None }
+        Self { receipt: None, _in_flight: None, held_micros: None }
+    }
+
+    pub(super) fn in_flight(self, in_flight: Option<InFlight>) -> Self {
+        Self { _in_flight: in_flight, ..self }
+    }
+
+    pub(super) fn held_for(self, time: Duration) -> Self {
+        Self { held_micros: NonZeroU64::new((time.as_micros() as u64).max(1)), ..self }
+    }
+
+    #[inline]
+    pub(super) fn held(&self) -> Option<Duration> {
+        Some(Duration::from_micros(self.held_micros?.get()))
     }
 
     /// Gives back what a call spent of its buckets and windows, because it wrote nothing.

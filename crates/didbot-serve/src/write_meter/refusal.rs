@@ -195,6 +195,11 @@ impl Exceeded {
         Self::full(name::SCOPES, max as u64, wait)
     }
 
+    /// Whether its wait is true enough to hold a call for. Nobody knows when a call in flight will end.
+    pub(super) fn can_be_held(&self) -> bool {
+        ![name::IN_FLIGHT, name::SCOPES].contains(&&*self.name)
+    }
+
     /// The one with the longer wait; of equals, `self`.
     pub(super) fn or_longer(self, other: Option<Self>) -> Self {
         other.filter(|other| other.wait > self.wait).unwrap_or(self)

@@ -126,6 +126,9 @@ impl Config {
         if self.limits.body_timeout.0.is_zero() {
             findings.add("limits.body_timeout", "no body arrives in 0s; give it at least 1ms");
         }
+        if self.meter.hold.is_some_and(|hold| hold.0 > Duration::from_secs(3_600)) {
+            findings.add("meter.hold", "the most that passes is 1h; few callers wait over 30s");
+        }
         if let Some(store) = &self.store {
             store.check(findings);
         }

@@ -15,10 +15,7 @@ use super::{
     response::{self, HeaderStyle, OnRefusal},
 };
 use crate::write_meter::{
-    account::Account,
-    decide::{Active, Attempt},
-    meter::WriteMeter,
-    permit::Permit,
+    account::Account, attempt::Attempt, decide::Active, meter::WriteMeter, permit::Permit,
     refusal::Cause,
 };
 
@@ -31,9 +28,12 @@ pub(super) struct Admitter {
 }
 
 impl Admitter {
-    /// Whether [`admit`](Self::admit) may have to wait: for an extractor, a body or a store.
-    pub(super) fn may_wait(&self, route: &Route, length: Length) -> bool {
-        self.auth.is_some() || length.must_read(route) || self.meter.0.store.is_remote()
+    /// Whether [`admit`](Self::admit) may have to wait: for an extractor, a body, a store or a hold.
+    pub(super) fn may_wait(&self, active: &Active, route: &Route, length: Length) -> bool {
+        self.auth.is_some()
+            || length.must_read(route)
+            || self.meter.0.store.is_remote()
+            || active.policy.options().hold.is_some()
     }
 
     /// Decides on a request. The error is the answer to send, and the request is then discarded.
@@ -102,7 +102,7 @@ impl Admitter {
         }
         match attempt.reserve_plain(call) {
             Some(permit) => Ok(permit),
-            None => attempt.reserve(call).await,
+            None => attempt.reserve(call, async { Ok(()) }).await,
         }
     }
 

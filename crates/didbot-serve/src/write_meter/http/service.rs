@@ -60,7 +60,7 @@ where
         let length = Length::of(&request, route);
 
         // Most writes wait for nothing, so their future can stay on the stack.
-        if !self.admitter.may_wait(route, length) {
+        if !self.admitter.may_wait(&active, route, length) {
             let outcome =
                 pin!(self.admitter.admit(&active, route, length, &mut request)).now_or_never();
             return match outcome.expect("it waits for nothing") {

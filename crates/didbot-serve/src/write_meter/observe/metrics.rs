@@ -10,6 +10,7 @@ use crate::write_meter::refusal::{Refusal, RefusalKind};
 const DECISIONS: &str = "didbot_decisions_total";
 const OPS: &str = "didbot_admitted_ops_total";
 const BYTES: &str = "didbot_admitted_bytes_total";
+const HELD: &str = "didbot_held_total";
 const ACCOUNTS: &str = "didbot_accounts_tracked";
 const STORE_FAILURES: &str = "didbot_store_failures_total";
 
@@ -29,6 +30,7 @@ pub(crate) struct Metrics(Vec<RouteKeys>);
 
 struct RouteKeys {
     admitted: Key,
+    held: Key,
     ops: Key,
     bytes: Key,
     refused: BTreeMap<Arc<str>, Key>,
@@ -39,6 +41,7 @@ impl Metrics {
         describe_counter!(DECISIONS, "The write meter's decisions, by route, outcome and limit");
         describe_counter!(OPS, "Write ops admitted, before refunds");
         describe_counter!(BYTES, Unit::Bytes, "Request bytes admitted, before refunds");
+        describe_counter!(HELD, "Calls that waited in the meter, and were then admitted");
         describe_gauge!(ACCOUNTS, "Accounts whose buckets or windows are in memory");
         describe_counter!(STORE_FAILURES, "Requests that the shared store did not answer");
         let refused = if is_enforced { "refused" } else { "shadow_refused" };
@@ -46,18 +49,30 @@ impl Metrics {
             policy.routes().iter().map(|route| RouteKeys::new(policy, route, refused)),
         );
         // Prometheus's `rate()` misses the first event of a series that did not start at 0.
-        for RouteKeys { admitted, ops, bytes, refused } in &routes {
-            [admitted, ops, bytes].into_iter().chain(refused.values()).for_each(|key| add(key, 0));
+        for RouteKeys { admitted, held, ops, bytes, refused } in &routes {
+            [admitted, held, ops, bytes]
+                .into_iter()
+                .chain(refused.values())
+                .for_each(|key| add(key, 0));
         }
         accounts_tracked(0);
         Self(routes)
     }
 
-    pub(super) fn count(&self, route: &Route, call: &Call, refusal: Option<&Refusal>) {
+    pub(super) fn count(
+        &self,
+        route: &Route,
+        call: &Call,
+        refusal: Option<&Refusal>,
+        is_held: bool,
+    ) {
         let keys = &self.0[route.index];
         let Some(refusal) = refusal else {
             let cost = route.cost(call);
             add(&keys.admitted, 1);
+            if is_held {
+                add(&keys.held, 1);
+            }
             add(&keys.ops, cost.ops);
             add(&keys.bytes, cost.bytes);
             return;
@@ -90,6 +105,7 @@ impl RouteKeys {
             .map(Arc::from);
         Self {
             admitted: decisions("admitted", "none".into()),
+            held: Key::from_parts(HELD, vec![name.clone()]),
             ops: Key::from_parts(OPS, vec![name.clone()]),
             bytes: Key::from_parts(BYTES, vec![name.clone()]),
             refused: limits

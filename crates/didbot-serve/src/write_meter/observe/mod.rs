@@ -15,7 +15,14 @@ mod metrics {
             Self
         }
 
-        pub(super) fn count(&self, _: &Route, _: &Call, _: Option<&super::Refusal>) {}
+        pub(super) fn count(
+            &self,
+            _: &Route,
+            _: &Call,
+            _: Option<&super::Refusal>,
+            _is_held: bool,
+        ) {
+        }
     }
 
     pub(crate) fn accounts_tracked(_change: isize) {}
@@ -23,6 +30,8 @@ mod metrics {
     #[cfg(feature = "redis")]
     pub(crate) fn store_failures(_count: u64) {}
 }
+
+use std::time::Duration;
 
 use didbot_budget::{Call, Route};
 
@@ -38,6 +47,7 @@ pub struct Decision<'a> {
     pub(super) account: Option<&'a Account>,
     pub(super) call: &'a Call,
     pub(super) refusal: Option<&'a Refusal>,
+    pub(super) held: Option<Duration>,
     pub(super) is_enforced: bool,
 }
 
@@ -55,6 +65,12 @@ impl<'a> Decision<'a> {
     /// Why it was refused, or `None` if it was admitted.
     pub fn refusal(&self) -> Option<&'a Refusal> {
         self.refusal
+    }
+
+    /// How long `[meter] hold` kept it waiting before it was admitted. In shadow mode nothing waits,
+    /// and this is the wait that it would have had.
+    pub fn held(&self) -> Option<Duration> {
+        self.held
     }
 
     /// `false` in shadow mode, where a refused call goes ahead all the same.
@@ -80,7 +96,7 @@ impl Observer {
         if let Some(refusal) = decision.refusal {
             self.log.refused(decision.account, route, refusal, decision.is_enforced);
         }
-        metrics.count(route, decision.call, decision.refusal);
+        metrics.count(route, decision.call, decision.refusal, decision.held.is_some());
         if let Some(hook) = &self.hook {
             hook(&decision);
         }

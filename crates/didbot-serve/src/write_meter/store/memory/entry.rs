@@ -14,6 +14,7 @@ use super::{
 };
 use crate::write_meter::{
     observe,
+    store::level::Level,
     sync::lock,
     table::{self, Key, Scopes},
 };
@@ -125,6 +126,12 @@ impl Packed {
     #[inline]
     pub(super) fn bucket(&self, index: usize) -> Bucket {
         Bucket { full_at: u128::from(self.high[index]) << 64 | u128::from(self.low[index]) }
+    }
+
+    #[inline]
+    pub(super) fn level(&self, common: &Common, index: usize, now: Micros) -> Level {
+        let rate = common.rates(self.rates)[index];
+        Level::Bucket { rate, deficit: self.bucket(index).deficit(&rate, now) }
     }
 
     /// The buckets after paying `cost` at `rates`, if both can pay and they stay packed.

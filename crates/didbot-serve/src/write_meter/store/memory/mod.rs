@@ -10,7 +10,7 @@ mod bucket;
 
 use std::sync::Arc;
 
-use didbot_budget::{Cost, Micros, NAMED, Policy, Rate};
+use didbot_budget::{Cost, Figures, Micros, NAMED, Policy, Rate};
 use smallvec::SmallVec;
 
 pub(super) use self::receipt::Receipt;
@@ -62,6 +62,9 @@ impl Memory {
         charges: &[Charge<'_>],
     ) -> Result<Receipt, Exceeded> {
         self.table.update(payer.key, |entry, now| {
+            if let Some(exceeded) = self.packed_refusal(entry, charges, now) {
+                return Err(exceeded);
+            }
             self.common.step(entry, now, has_shared(charges), |counters, step| {
                 match self.longest_wait(payer, counters, charges, step) {
                     Some(exceeded) => Err(exceeded),
@@ -108,6 +111,23 @@ impl Memory {
 
     pub(super) fn accounts(&self) -> usize {
         self.table.len()
+    }
+
+    /// How a packed account refuses ops and bytes alone. Unpacking it to find out would allocate.
+    fn packed_refusal(
+        &self,
+        entry: &Entry,
+        charges: &[Charge<'_>],
+        now: Micros,
+    ) -> Option<Exceeded> {
+        let Entry::Packed(packed) = entry else { return None };
+        let rates = self.common.rates(packed.rates).map(Figures::Bucket);
+        let is_packed =
+            |charge: &Charge<'_>| rates.get(charge.limit.index) == Some(&charge.figures);
+        let exceeded = charges.iter().filter_map(|&Charge { limit, amount, .. }| {
+            packed.level(&self.common, limit.index, now).exceeded(limit, amount)
+        });
+        charges.iter().all(is_packed).then(|| Exceeded::longest(exceeded))?
     }
 
     /// Hands `look` the payer's counters, but makes no entry for it.

@@ -63,19 +63,13 @@ impl Receipt {
                         (
                             &*self.part.context.limits[index],
                             amount,
-                            self.packed_level(buckets, index),
+                            buckets.level(&self.part.context, index, self.at),
                         )
                     });
                 Quota::tightest(spent)
             }
             Reserved::Items { items, .. } => quota(items),
         }
-    }
-
-    #[inline]
-    fn packed_level(&self, buckets: &Packed, index: usize) -> Level {
-        let rate = self.part.context.rates(buckets.rates)[index];
-        Level::Bucket { rate, deficit: buckets.bucket(index).deficit(&rate, self.at) }
     }
 
     pub(crate) fn settle(self, settlement: Settlement) -> Option<Quota> {
@@ -89,7 +83,7 @@ impl Receipt {
                     scope: None,
                     amount,
                     mark: Mark::Bucket(buckets.bucket(index).into()),
-                    level: self.packed_level(&buckets, index),
+                    level: buckets.level(common, index, self.at),
                 });
                 (items.into(), 0)
             }

@@ -1,0 +1,151 @@
+//! The calls that `[meter] hold` keeps waiting: one queue for each account and limit.
+//!
+//! Only the first call of a queue has a timer. A call does not wait behind those that wait for a
+//! limit which it does not spend. Accounts have no order among them, so that a shared bucket's own
+//! rule decides whose turn it is.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    hash::{BuildHasher, RandomState},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::future::join;
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::{
+    refusal::{Cause, Exceeded},
+    sync::lock,
+    table::{Key, Prehashed},
+};
+
+const MAX_FOR_ACCOUNT: usize = 1_000;
+const MAX_IN_ALL: usize = 10_000;
+
+/// Names one of an account's queues.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct QueueId {
+    /// The limit's id, or `None` for the bucket of `[calls]`.
+    pub(super) limit: Option<u64>,
+    pub(super) scope: Option<Key>,
+}
+
+#[derive(Default)]
+pub(super) struct HeldCalls {
+    queues: Mutex<HashMap<Key, Vec<Queue>, Prehashed>>,
+    /// Changed only under that lock, and read without it.
+    count: AtomicUsize,
+}
+
+struct Queue {
+    id: QueueId,
+    calls: usize,
+    /// What its calls will take of the limit.
+    amount: u128,
+    /// Tokio's mutex is handed on in the order in which it was asked for.
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl HeldCalls {
+    #[inline]
+    pub(super) fn has_any_of(&self, payer: Key) -> bool {
+        self.count.load(Relaxed) > 0 && lock(&self.queues).contains_key(&payer)
+    }
+
+    /// What the calls in a queue will take of its limit, if there are any.
+    pub(super) fn amount_in(&self, payer: Key, id: QueueId) -> Option<u64> {
+        if self.count.load(Relaxed) == 0 {
+            return None;
+        }
+        let amount = lock(&self.queues).get(&payer)?.iter().find(|queue| queue.id == id)?.amount;
+        Some(amount.try_into().unwrap_or(u64::MAX))
+    }
+
+    /// A place at the end of a queue, unless too many calls are held.
+    pub(super) fn join(&self, payer: Key, id: QueueId, amount: u64) -> Option<Place<'_>> {
+        let mut all = lock(&self.queues);
+        if self.count.load(Relaxed) >= MAX_IN_ALL {
+            return None;
+        }
+        let queues = all.entry(payer).or_default();
+        if queues.iter().map(|queue| queue.calls).sum::<usize>() >= MAX_FOR_ACCOUNT {
+            return None;
+        }
+        let at = queues.iter().position(|queue| queue.id == id).unwrap_or_else(|| {
+            queues.push(Queue { id, calls: 0, amount: 0, turn: Arc::default() });
+            queues.len() - 1
+        });
+        let queue = &mut queues[at];
+        queue.calls += 1;
+        queue.amount += u128::from(amount);
+        self.count.fetch_add(1, Relaxed);
+        Some(Place { held: self, payer, id, amount, turn: queue.turn.clone() })
+    }
+}
+
+/// A call's place in its queue, which it leaves when this is dropped.
+pub(super) struct Place<'a> {
+    held: &'a HeldCalls,
+    payer: Key,
+    id: QueueId,
+    amount: u64,
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Place<'_> {
+    /// Waits for its turn and for `meanwhile`, and then runs `attempt` until that passes. It gives
+    /// up as soon as it is told a wait that would end after `deadline`.
+    pub(super) async fn wait<T, F: Future<Output = Result<T, Cause>>>(
+        self,
+        exceeded: Exceeded,
+        deadline: Instant,
+        meanwhile: impl Future<Output = Result<(), Cause>>,
+        attempt: impl Fn() -> F,
+    ) -> Result<T, Cause> {
+        let (_turn, prepared) = join(self.turn.lock(), timeout_at(deadline, meanwhile)).await;
+        prepared.unwrap_or(Err(Cause::Exceeded(exceeded)))?;
+        let mut tries = 0;
+        loop {
+            let exceeded = match attempt().await {
+                Err(Cause::Exceeded(exceeded)) if exceeded.can_be_held() => exceeded,
+                outcome => return outcome,
+            };
+            let due = Instant::now().checked_add(Duration::from_micros(exceeded.wait));
+            let Some(due) = due.filter(|&due| due <= deadline) else {
+                return Err(Cause::Exceeded(exceeded));
+            };
+            let spread = if exceeded.is_shared { backoff(tries) } else { Duration::ZERO };
+            sleep_until((due + spread).min(deadline)).await;
+            tries += 1;
+        }
+    }
+}
+
+/// Accounts that wait for one shared bucket are told the same moment, and all but one then lose.
+/// Each loss doubles the span over which they come back, so a crowd makes few attempts.
+fn backoff(losses: u32) -> Duration {
+    let span = (1_000_u64 << losses.min(20)) - 1_000;
+    Duration::from_micros(RandomState::new().hash_one(()).checked_rem(span).unwrap_or(0))
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let mut all = lock(&self.held.queues);
+        self.held.count.fetch_sub(1, Relaxed);
+        let Entry::Occupied(mut queues) = all.entry(self.payer) else { return };
+        queues.get_mut().retain_mut(|queue| {
+            if queue.id == self.id {
+                queue.calls -= 1;
+                queue.amount -= u128::from(self.amount);
+            }
+            queue.calls > 0
+        });
+        if queues.get().is_empty() {
+            queues.remove();
+        }
+    }
+}
