@@ -5,7 +5,7 @@ use std::hint::black_box;
 use didbot_serve::write_meter::Budget;
 use serde_json::{Value, json};
 
-use crate::harness::{Target::AtMost, compare, medians, nanos, report};
+use crate::harness::{Target::AtMost, compare, medians, nanos};
 
 /// Posts with ten links each, as many as fit in `bytes`.
 fn batch(bytes: usize) -> Vec<u8> {
@@ -30,7 +30,7 @@ pub fn run() {
         );
     };
     let parse = |body: &[u8]| drop(black_box(serde_json::from_slice::<Value>(body).expect("JSON")));
-    let (small, large) = (batch(20 << 10), batch(2 << 20));
+    let large = batch(2 << 20);
 
     let [ours, peer] =
         medians(21, [&mut || nanos(|| count(&large)), &mut || nanos(|| parse(&large))]);
@@ -41,8 +41,4 @@ pub fn run() {
         ("`serde_json::Value`", peer / 1e3),
         AtMost(0.2),
     );
-
-    let [small, large] =
-        [small, large].map(|it| allocation_counter::measure(|| count(&it)).count_total);
-    report("allocations in that", large, format_args!("a hundredth of the writes: {small}"));
 }

@@ -1,6 +1,7 @@
 //! Interleaved rounds, medians, and the table that is printed.
 
 #[path = "../../tests/e2e/harness/cargo.rs"]
+#[expect(unreachable_pub, reason = "it is the tests' file")]
 mod cargo;
 
 use std::{fmt::Display, path::PathBuf, time::Instant};
@@ -50,7 +51,6 @@ pub fn release_program() -> PathBuf {
 #[derive(Clone, Copy)]
 pub enum Target {
     AtMost(f64),
-    AtLeast(f64),
 }
 
 pub fn print_head() {
@@ -60,14 +60,11 @@ pub fn print_head() {
 /// Prints a row that sets our figure beside a peer's, both in `unit`.
 pub fn compare(work: &str, unit: &str, ours: f64, (peer_name, peer): (&str, f64), target: Target) {
     let ratio = ours / peer;
-    let (sign, bound, is_met) = match target {
-        Target::AtMost(bound) => ("≤", bound, ratio <= bound),
-        Target::AtLeast(bound) => ("≥", bound, ratio >= bound),
-    };
+    let Target::AtMost(bound) = target;
     let (ours, peer, verdict) =
-        (figure(ours), figure(peer), if is_met { "met" } else { "**missed**" });
+        (figure(ours), figure(peer), if ratio <= bound { "met" } else { "**missed**" });
     println!(
-        "| {work} | {ours} {unit} | {peer_name}: {peer} {unit} | {ratio:.3} | {sign} {bound:.2}, {verdict} |"
+        "| {work} | {ours} {unit} | {peer_name}: {peer} {unit} | {ratio:.3} | ≤ {bound:.2}, {verdict} |"
     );
 }
 

@@ -4,10 +4,13 @@ use std::{
     num::NonZeroU32,
     pin::pin,
     task::{Context, Poll, Waker},
+    time::Duration,
 };
 
-use didbot_serve::write_meter::{Account, Call, Config, WriteMeter};
+use didbot_serve::write_meter::{Account, Call, Config, ManualClock, WriteMeter};
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
+
+use crate::harness::nanos;
 
 const OPS_PER_HOUR: NonZeroU32 = NonZeroU32::new(1).unwrap();
 const OPS_BURST: NonZeroU32 = NonZeroU32::new(5_000_000).unwrap();
@@ -85,4 +88,37 @@ pub fn filled<L: Limiter>(accounts: usize) -> L {
     let limiter = L::new();
     (0..accounts).for_each(|n| limiter.admit(&did(n)));
     limiter
+}
+
+/// The longest of the calls for `accounts`, in nanoseconds.
+pub fn longest(accounts: &[String], call: impl Fn(&String)) -> f64 {
+    accounts.iter().map(|account| nanos(|| call(account))).fold(0.0, f64::max)
+}
+
+/// Fills a meter, and lets all but 1% go idle. Gives the meter as it is then, and its longest call.
+pub fn grow_and_shrink(accounts: &[String]) -> (WriteMeter, f64) {
+    let clock = ManualClock::new();
+    let meter = WriteMeter::builder(&config("")).clock(clock.clone()).build().expect("a meter");
+    let growing = longest(accounts, |account| meter.admit(account));
+    clock.advance(Duration::from_secs(86_400));
+    let active = accounts.len() / 100;
+    let shrinking = longest(&accounts[..active], |account| meter.admit(account));
+    assert_eq!(meter.accounts_tracked(), active);
+    (meter, growing.max(shrinking))
+}
+
+pub const SHARED: &str =
+    "buckets.host = { shared = true, per_hour = 200_000, burst = 1_000_000_000 }\n";
+
+pub fn windows(period: &str) -> String {
+    let window = |scope| {
+        format!(
+            "windows.{scope} = {{ limit = 99_999, period = '{period}', scope = '{scope}', routes = ['send'] }}\n"
+        )
+    };
+    format!("routes.send.ops = 0\n{}{}", window("server"), window("channel"))
+}
+
+pub fn send(channel: usize) -> Call {
+    Call::new("send").with_scope("server", "1").with_scope("channel", channel.to_le_bytes())
 }

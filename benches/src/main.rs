@@ -6,26 +6,22 @@
 
 mod batch;
 mod decision;
-mod harness;
 mod journal;
 mod layer;
-mod limiters;
-mod limits;
 mod pace;
 mod proxy;
 mod rules;
 mod store;
-mod table;
 
 use std::process::ExitCode;
 
+use didbot_benches::{harness, limiters};
+
 const TOPICS: &[(&str, fn())] = &[
     ("decision", decision::run),
-    ("table", table::run),
     ("layer", layer::run),
     ("batch", batch::run),
     ("rules", rules::run),
-    ("limits", limits::run),
     ("pace", pace::run),
     ("proxy", proxy::run),
     ("journal", journal::run),
@@ -41,7 +37,7 @@ fn main() -> ExitCode {
     }
     harness::print_head();
     for (name, run) in TOPICS {
-        if chosen.is_empty() || chosen.iter().any(|it| it == name) {
+        if chosen.is_empty() || chosen.iter().any(|topic| topic == name) {
             run();
         }
     }

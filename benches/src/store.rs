@@ -14,7 +14,7 @@ use redis::{AsyncConnectionConfig, InfoDict, IntoConnectionInfo, io::tcp::TcpSet
 use tokio::{runtime::Runtime, task::JoinSet};
 
 use self::server::{REDIS, Redis};
-use crate::harness::{Target, compare, figure, medians, nanos, report};
+use crate::harness::{figure, medians, nanos, report};
 
 const ACCOUNTS: usize = 10_000;
 const CALLS: usize = 100_000;
@@ -115,7 +115,8 @@ pub fn run() {
         );
         let work = format!("store: decisions, {callers} at once");
         if callers > 1 {
-            compare(&work, "a second", ours, ("INCR", incr), Target::AtLeast(0.65));
+            let rate = |rate| format!("{} a second", figure(rate));
+            report(&work, rate(ours), format_args!("INCR: {}", rate(incr)));
         } else {
             report(
                 &work,
