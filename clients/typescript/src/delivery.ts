@@ -1,16 +1,14 @@
 import type { Account } from './account.ts'
 import type { Call } from './budget/budget.ts'
 import { PaceError } from './error.ts'
-import { price, priceUnmetered } from './price.ts'
+import { price } from './price.ts'
 import type { HeldRequest } from './request.ts'
-import { rateLimit, waitAfter } from './response.ts'
-import type { Schedule } from './schedule/schedule.ts'
+import { age, limitName, MAX_TOLD_WAIT, rateLimits, waitAfter } from './response.ts'
+import type { Answer } from './schedule/schedule.ts'
 import { PendingSlot } from './slot.ts'
 import { discard } from './stream.ts'
-import { DAY, SECOND, within } from './time.ts'
+import { SECOND, within } from './time.ts'
 
-/** The longest wait of a refusal that is waited out. It is the longest window of a stock PDS. */
-const MAX_RETRY_AFTER = DAY
 /** How long later requests wait for the body of an earlier one, to keep their order. */
 const BODY_TIMEOUT = SECOND
 
@@ -26,11 +24,12 @@ export class Delivery {
   readonly #startedAt = performance.now()
   #refusals = 0
   #resends = 0
+  #hasDoubtedBudget = false
 
   constructor(account: Account, request: HeldRequest) {
     this.request = this.#newest = request
     this.#account = account
-    this.#slot = new PendingSlot(account.settings, account.slice)
+    this.#slot = new PendingSlot(account)
   }
 
   /** Has `request` go in place of the one that waits. */
@@ -42,91 +41,99 @@ export class Delivery {
   async run(): Promise<Response> {
     try {
       for (;;) {
-        const response = await this.#attempt()
+        const { attempt } = await this.#account.inTurn(this.#newest, () => this.#enter())
+        const response = await attempt
         if (response) return response
       }
-    } catch (error) {
-      // The server may allow more by now than the budget says.
-      if (error instanceof PaceError) this.#account.markStale()
-      throw error
     } finally {
       this.#slot.cancel()
     }
   }
 
-  /** Gives `undefined` if the request must be priced again. */
-  async #attempt(): Promise<Response | undefined> {
-    const account = this.#account
-    const entered = await account.inTurn(() => this.#enter())
-    if ('reading' in entered) {
-      await entered.reading
-      return undefined
+  /**
+   * Prices the request and queues it, unless its body takes long to read. The attempt gives
+   * `undefined` if the request must be priced again.
+   */
+  async #enter(): Promise<{ attempt: Promise<Response | undefined> }> {
+    const request = (this.request = this.#newest)
+    request.signal?.throwIfAborted()
+
+    const { budget } = this.#account.schedule
+    const route = budget.route(request.method, request.url.pathname)
+    const most = route && budget.isEnforced ? route.maxBytes : Infinity
+    const needsLength = request.size === undefined && most < Infinity
+    if (request.mustBeRead(!!route?.countsBytes && (needsLength || budget.readsBody(route)))) {
+      const reading = request.read(most).then(() => true)
+      const patience = this.#startedAt + BODY_TIMEOUT - performance.now()
+      if (!(await within(patience, reading))) return { attempt: reading.then(() => undefined) }
     }
-    const finish = await entered.slot
+    return { attempt: this.#attempt(price(budget, route, request)) }
+  }
+
+  async #attempt(call: Call): Promise<Response | undefined> {
+    const [account, request] = [this.#account, this.request]
+    const finish = await this.#slot
+      .wait(call, request.signal)
+      .catch((error: unknown) => this.#doubt(error))
     if (finish === 'stale') account.markStale()
     if (typeof finish === 'string') return undefined
 
-    const { request } = this
     const token = request.renewToken()
-    let told
+    const answer: Answer = { outcome: 'successes', limits: undefined }
     try {
       this.isSent = true
       const response = await account.settings.fetch(request.url.href, request.toInit())
-      if (response.status === 429) {
-        this.isSent = !this.#requeue(response.headers, entered.schedule, entered.call)
+      const { status, headers } = response
+      // The write may have landed, and this is the answer to the request that followed it.
+      if (response.redirected && !request.isRead) return response
+
+      if (status >= 400 && status < 500) answer.outcome = 'failures'
+      if (limitName(headers) !== undefined) account.noteMeter()
+      if (status === 403 && limitName(headers) !== undefined) account.markStale()
+      if (status === 429) {
+        this.isSent = !this.#requeue(headers, call, answer)
         if (this.isSent) return response
         discard(response)
         return undefined
       }
-      told = rateLimit(response.headers)
-      if (told && account.metered.budget.hasLimitOf(told.limit)) told = undefined
-      // An error may have been answered before the server's limiter saw the request.
-      if (response.ok) told ??= null
-      if (response.ok && token && entered.schedule === account.metered) token.isAccepted = true
+      const limits = rateLimits(headers)
+      if (age(headers) === 0 && (status < 500 || limits.length > 0)) answer.limits = limits
+      // An unlisted route may accept any token.
+      if (response.ok && token && call.route?.name) token.isAccepted = true
       return response
     } finally {
-      finish(performance.now(), told)
+      finish(performance.now(), answer)
     }
   }
 
-  /** Prices the request and asks for its slot, unless its body takes long to read. */
-  async #enter() {
-    const account = this.#account
-    const request = (this.request = this.#newest)
-    request.signal?.throwIfAborted()
-    request.renewToken()
-    await account.refresh(request)
-
-    const { budget } = account.metered
-    const route = budget.routes.find(request.method, request.url.pathname)
-    const needsBody = route?.countsBytes && (request.size === undefined || budget.readsBody(route))
-    if (request.mustBeRead(!!needsBody)) {
-      const most = route && budget.isEnforced ? route.maxBytes : Infinity
-      const reading = request.read(most).then(() => true)
-      const patience = this.#startedAt + BODY_TIMEOUT - performance.now()
-      if (!(await within(patience, reading))) return { reading }
-    }
-    const schedule = route ? account.metered : account.unmetered
-    const call = route ? price(budget, route, request) : priceUnmetered(request)
-    return { schedule, call, slot: this.#slot.wait(schedule, call, request.signal) }
+  /** The server may allow more by now, so a request does not fail for a budget that is old. */
+  #doubt(error: unknown): 'stale' {
+    if (!(error instanceof PaceError) || error.limit === 'RateLimit') throw error
+    this.#account.markStale()
+    const hasTime = error.code !== 'wait-too-long' || performance.now() < this.#slot.deadline
+    if (this.#hasDoubtedBudget || !this.#account.isDue || !hasTime) throw error
+    this.#hasDoubtedBudget = true
+    return 'stale'
   }
 
   /** Takes a 429, and says whether the request was queued to be sent again. */
-  #requeue(headers: Headers, schedule: Schedule, call: Call): boolean {
+  #requeue(headers: Headers, call: Call, answer: Answer): boolean {
+    const { schedule, settings } = this.#account
     const wait = waitAfter(headers, this.#refusals++)
-    if (wait > MAX_RETRY_AFTER) return false
-    const [now, limit] = [performance.now(), headers.get('ratelimit-name')]
-    schedule.refused(call, limit, now + wait, now)
-    // A refusal with no name has emptied our buckets, though it may not be the meter's.
-    if (limit !== null || schedule.budget.told.ops) this.#account.markStale()
+    if (wait > MAX_TOLD_WAIT) return false
+    const now = performance.now()
+    const limit = schedule.refused(call, limitName(headers), now + wait, now)
+    if (limit) answer.outcome = undefined
+    // A browser may hide the name.
+    if (call.route && schedule.budget.isMetered) this.#account.markStale()
 
     const mayResend =
-      this.#resends < this.#account.settings.maxResends &&
+      this.#resends < settings.maxResends &&
       now + wait <= this.#slot.deadline &&
       !this.request.isStreamed &&
       !this.request.headers.has('dpop')
     // A shared bucket refuses an account until the others have caught up, even for hours.
-    if (!schedule.budget.told.buckets.get(limit ?? '')?.shared) this.#resends++
+    if (limit?.rule.kind !== 'shared') this.#resends++
     if (mayResend) schedule.reserve(this.#slot, call, now)
     return mayResend
   }

@@ -1,10 +1,10 @@
 /**
- * A request that the pacer will not send. Either it is larger than one of its limits, so that no
- * wait can help, or its wait is longer than `maxWaitMs`. It has written nothing.
+ * A request that the pacer will not send. It is larger than one of its limits, or that limit is
+ * closed, or its wait is longer than `maxWaitMs`. It has written nothing.
  */
 export class PaceError extends Error {
   override readonly name = 'PaceError'
-  readonly code: 'too-large' | 'wait-too-long'
+  readonly code: 'too-large' | 'closed' | 'wait-too-long'
   /**
    * The limit that stands in the way: `ops`, `bytes`, `calls`, `in_flight`, or the name of a bucket
    * or window. It is `RateLimit` for a limit that is known only from response headers.

@@ -16,7 +16,7 @@ const FOR_ONE_REQUEST =
 export async function fetchBudget(
   request: HeldRequest,
   { fetch, budgetPath }: Settings,
-): Promise<Budget | undefined> {
+): Promise<Budget | 'unauthorized' | undefined> {
   // Credentials may be in any header or in the query, so this keeps all that it can.
   const url = new URL(request.url)
   const prefix = url.pathname.slice(0, Math.max(0, url.pathname.lastIndexOf('/xrpc/')))
@@ -26,12 +26,12 @@ export async function fetchBudget(
   if (request.headers.has('dpop')) headers.delete('authorization')
 
   const timeout = new AbortController()
-  const read = async () => {
+  const read = async (): ReturnType<typeof fetchBudget> => {
     const own = { method: 'GET', headers, body: null, integrity: '', signal: timeout.signal }
     const response = await fetch(url.href, { ...request.toInit(), ...own, cache: 'no-store' })
     if (!response.ok || !response.body) {
       discard(response)
-      return undefined
+      return [401, 403].includes(response.status) ? 'unauthorized' : undefined
     }
     const bytes = await readBytes(response.body, MAX_BUDGET_BYTES)
     return bytes && new Budget(parseJson(new TextDecoder().decode(bytes)))

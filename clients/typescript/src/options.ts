@@ -1,4 +1,4 @@
-import { SECOND, YEAR } from './time.ts'
+import { HOUR, SECOND, YEAR } from './time.ts'
 
 /** A wait that a request has just begun. */
 export interface Wait {
@@ -13,7 +13,10 @@ export interface PaceOptions {
   fetch?: ((url: string, init: RequestInit) => Promise<Response>) | undefined
   /** Fails a request that would wait longer, with a `PaceError`. A year unless set. */
   maxWaitMs?: number | undefined
-  /** Is called when a long wait begins. Requests queued behind that one are not reported. */
+  /**
+   * Is called when a long wait begins. Requests queued behind that one are not reported. Unless it
+   * is set, a warning goes to the console.
+   */
   onLongWait?: ((wait: Wait) => void) | undefined
   /** The least wait that `onLongWait` hears of. 10 seconds unless set. */
   longWaitMs?: number | undefined
@@ -28,6 +31,17 @@ export interface PaceOptions {
   marginMs?: number | undefined
   /** Names a request's account. Unless set, that is its token's subject, or else its credentials. */
   account?: ((url: URL, headers: Headers) => string) | undefined
+}
+
+/** Warns of a wait once. Within the next hour it warns only of one that is twice as long. */
+function warnOfWaits(): (wait: Wait) => void {
+  let last = { at: -Infinity, waitMs: 0 }
+  return ({ limit, waitMs }) => {
+    const at = performance.now()
+    if (at < last.at + HOUR && waitMs < 2 * last.waitMs) return
+    last = { at, waitMs }
+    console.warn(`didbot-pace: waiting ${Math.round(waitMs / SECOND)} s for the limit "${limit}"`)
+  }
 }
 
 export type Settings = ReturnType<typeof withDefaults>
@@ -45,6 +59,7 @@ export function withDefaults(options: PaceOptions) {
     // A browser's fetch throws if it is called as another object's method.
     fetch: (url: string, init: RequestInit) => send(url, init),
     maxWaitMs: Math.min(options.maxWaitMs ?? YEAR, YEAR),
+    onLongWait: options.onLongWait ?? warnOfWaits(),
     longWaitMs: options.longWaitMs ?? 10 * SECOND,
     maxResends: options.maxResends ?? 8,
     marginMs: Math.min(options.marginMs ?? 100, YEAR),

@@ -6,7 +6,7 @@ import { IdleMap } from './idle-map.ts'
 import { Newest, takeMark } from './newest.ts'
 import { type PaceOptions, withDefaults } from './options.ts'
 import { HeldRequest } from './request.ts'
-import { accountOf } from './tokens.ts'
+import { accountOf, hasCredentials } from './tokens.ts'
 
 /** A `fetch` that waits for the server's limits. */
 export interface PacedFetch {
@@ -14,8 +14,10 @@ export interface PacedFetch {
 
   /**
    * The least time in milliseconds that some work will take at `service`, behind the requests that
-   * wait already. `init` carries the account's credentials. Gives `undefined` if the server tells no
-   * budget, and rejects with a `PaceError` if one of the calls can never fit.
+   * wait already. Gives `undefined` if the server tells no budget.
+   *
+   * `init` carries the account's credentials. It may be left out if this fetch has served exactly
+   * one account there. It rejects if the account is not known, or if one of the calls can never fit.
    */
   estimate(service: string | URL, work: Work[], init?: RequestInit): Promise<number | undefined>
 }
@@ -43,7 +45,7 @@ export function pacedFetch(options: PaceOptions = {}): PacedFetch {
     const { url, headers, signal } = request
     signal?.throwIfAborted()
     const name = JSON.stringify([url.origin, (settings.account ?? accountOf)(url, headers)])
-    const account = accounts.get(name) ?? new Account(settings)
+    const account = accounts.get(name) ?? new Account(url.origin, settings)
     account.active++
     accounts.set(name, account)
     request.token = account.tokens.note(headers)
@@ -66,16 +68,23 @@ export function pacedFetch(options: PaceOptions = {}): PacedFetch {
 
   async function estimate(service: string | URL, work: Work[], init?: RequestInit) {
     const request = new HeldRequest(service, init)
-    return withAccount(request, (account) =>
-      account.inTurn(async () => {
-        account.markStale()
-        await account.refresh(request, true)
-        const { budget } = account.metered
-        if (!budget.isMetered) return undefined
-        const calls = work.map((part) => toCalls(budget, part))
-        return Math.ceil(account.metered.estimate(calls, performance.now()))
-      }),
-    )
+    const isOwn = ({ origin, schedule }: Account) =>
+      origin === request.url.origin && schedule.budget.isOwn
+    return withAccount(request, (named) => {
+      named.markStale()
+      const act = () => {
+        const mayGuess = named.isUnknown && !hasCredentials(request.headers)
+        const [account, ...others] = mayGuess ? [...accounts.values()].filter(isOwn) : [named]
+        if (!account || account.isUnknown || others.length > 0) {
+          throw new Error("the server does not know whose work this is: pass the account's headers")
+        }
+        const { schedule } = account
+        if (!schedule.budget.isMetered) return Promise.resolve(undefined)
+        const calls = work.map((part) => toCalls(schedule.budget, part))
+        return Promise.resolve(Math.ceil(schedule.estimate(calls, performance.now())))
+      }
+      return named.inTurn(request, act, true)
+    })
   }
 
   return Object.assign(send, { estimate })

@@ -4,6 +4,11 @@ import type { Budget, Call } from './budget/budget.ts'
 import type { Route } from './budget/routes.ts'
 import { member, parseJson } from './json.ts'
 import type { HeldRequest } from './request.ts'
+import { hasCredentials } from './tokens.ts'
+
+/** The keys under which a login names its account. */
+const LOGIN_KEYS = ['identifier', 'username', 'email']
+const MAX_LOGIN_BYTES = 4096
 
 /** A stock PDS counts all record writes together, in these points. */
 const POINTS = new Map([
@@ -14,30 +19,24 @@ const POINTS = new Map([
   ['update', 2],
 ])
 
-/** The call that a request makes on its route. */
-export function price(budget: Budget, route: Route, request: HeldRequest): Call {
-  const records = budget.readsBody(route) ? recordsOf(route, request) : []
+/** The call that a request makes. One with no route spends only the limit of its endpoint. */
+export function price(budget: Budget, route: Route | undefined, request: HeldRequest): Call {
+  const records = route && budget.readsBody(route) ? recordsOf(route, request) : []
+  const ops = route?.ops ?? 0
   const collections = new Map<string, number>()
   for (const record of records) {
     const name = member(record, 'collection')
     if (typeof name !== 'string') continue
-    collections.set(name.toLowerCase(), (collections.get(name.toLowerCase()) ?? 0) + route.ops)
+    collections.set(name.toLowerCase(), (collections.get(name.toLowerCase()) ?? 0) + ops)
   }
   return {
-    route: route.name,
-    ops: route.ops * Math.max(1, records.length),
-    bytes: route.countsBytes ? (request.size ?? 0) : 0,
-    scopes: route.pattern?.scopes(request.url.pathname) ?? new Map<string, string>(),
+    route,
+    ops: ops * Math.max(1, records.length),
+    bytes: route?.countsBytes ? (request.size ?? 0) : 0,
+    scopes: route?.pattern?.scopes(request.url.pathname) ?? new Map<string, string>(),
     collections,
-    headers: headerCharge(route, records),
+    endpoint: recordWrites(route?.name, records) ?? { name: endpointOf(request), points: 1 },
   }
-}
-
-/** The call of a request that no route meters. A path's segment with a digit is taken for an id. */
-export function priceUnmetered({ method, url }: HeldRequest): Call {
-  const segments = url.pathname.split('/').map((segment) => (/\d/.test(segment) ? '*' : segment))
-  const headers = { endpoint: `${method} ${segments.join('/')}`, points: 1 }
-  return { route: '', ops: 0, bytes: 0, scopes: new Map(), collections: new Map(), headers }
 }
 
 /** A batch that cannot be counted goes as one op, for the server to say what is wrong with it. */
@@ -47,9 +46,9 @@ function recordsOf(route: Route, request: HeldRequest): unknown[] {
   return Array.isArray(records) ? records : []
 }
 
-function headerCharge({ name }: Route, records: unknown[]): NonNullable<Call['headers']> {
-  let points = name.endsWith('Record') ? POINTS.get(name) : undefined
-  if (name === 'applyWrites') {
+function recordWrites(route: string | undefined, records: unknown[]): Call['endpoint'] {
+  let points = route?.endsWith('Record') ? POINTS.get(route) : undefined
+  if (route === 'applyWrites') {
     const kindOf = (type: unknown) => (typeof type === 'string' ? type.split('#').at(-1) : '')
     const pointsOf = (write: unknown) => POINTS.get(kindOf(member(write, '$type')) ?? '') ?? 1
     points = Math.max(
@@ -57,5 +56,22 @@ function headerCharge({ name }: Route, records: unknown[]): NonNullable<Call['he
       records.reduce((sum: number, write) => sum + pointsOf(write), 0),
     )
   }
-  return points ? { endpoint: 'record writes', points } : { endpoint: name, points: 1 }
+  return points ? { name: 'record writes', points } : undefined
+}
+
+/** A request's method and path without the ids in it, and the account that it logs in. */
+function endpointOf(request: HeldRequest): string {
+  const segments = request.url.pathname.split('/')
+  const isId = (segment: string, index: number) =>
+    /\d/.test(segment) && !/^v\d/.test(segment) && segments[index - 1] !== 'xrpc'
+  const path = segments.map((segment, index) => (isId(segment, index) ? '*' : segment)).join('/')
+  return `${request.method} ${path} ${loginOf(request) ?? ''}`
+}
+
+/** Servers count logins for each account, which only the body names. */
+function loginOf(request: HeldRequest): string | undefined {
+  if (hasCredentials(request.headers) || (request.size ?? 0) > MAX_LOGIN_BYTES) return undefined
+  const text = request.text ?? ''
+  const fields = parseJson(text) ?? Object.fromEntries(new URLSearchParams(text))
+  return LOGIN_KEYS.map((key) => member(fields, key)).find((value) => typeof value === 'string')
 }

@@ -31,11 +31,16 @@ export class HeldRequest {
     const isIterable = given instanceof Object && Symbol.asyncIterator in given
     if (given instanceof Blob || given instanceof ReadableStream) this.#body = given
     else if (isIterable || request.body === null) this.#body = request.body
-    else this.#body = ['GET', 'HEAD'].includes(request.method) ? null : request
+    else this.#body = this.isRead ? null : request
   }
 
   get signal(): AbortSignal | undefined {
     return this.#signalOwner?.signal ?? undefined
+  }
+
+  /** Whether it only reads, so that sending it twice does no harm. */
+  get isRead(): boolean {
+    return this.method === 'GET' || this.method === 'HEAD'
   }
 
   /** The length of its body, if that is known. */

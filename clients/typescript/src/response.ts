@@ -1,30 +1,49 @@
 // Reads what a response tells of the server's limits.
 
-import { MINUTE, SECOND } from './time.ts'
+import { DAY, MINUTE, SECOND } from './time.ts'
 
+/** The longest wait that a response can impose. A stock PDS's longest window is a day. */
+export const MAX_TOLD_WAIT = DAY + MINUTE
 /** A reset from here on is Unix time in seconds (September 2001). One below is seconds from now. */
 const UNIX_SECONDS = 1e9
 /** A reset from here on is Unix time in milliseconds. */
 const UNIX_MILLISECONDS = 1e12
+/** A reset that is at most this far past its policy's period is so only by rounding. */
+const MAX_ROUNDING = 3 * SECOND
 const MAX_BACKOFF = MINUTE
+/** A response that may be cached is taken to come from a cache if its `Date` is older than this. */
+const MAX_FRESH_AGE = 5 * SECOND
 
-/** What the headers of one answer tell. */
+/** One limit, as the headers of a response tell it. */
 export interface RateLimit {
-  limit: number
+  name: string | undefined
+  limit: number | undefined
   remaining: number
   resetIn: number
 }
 
-/** The limit that the `RateLimit-*` or `X-RateLimit-*` headers tell. */
-export function rateLimit(headers: Headers): RateLimit | undefined {
-  const policy = field(headers, 'policy')?.split(',')[0]
-  const leading = (text?: string | null) => number(text?.split(/[,;]/)[0])
-  const limit = leading(field(headers, 'limit') ?? policy)
-  const remaining = leading(field(headers, 'remaining'))
+/** A member of a list such as `"day";r=0;t=60, "hour";r=9`. */
+interface Item {
+  value: string
+  parameters: Map<string, string>
+}
+
+/** The limits that a response tells, in any spelling, with the one that has the least left first. */
+export function rateLimits(headers: Headers): RateLimit[] {
   // A stock PDS rounds its reset down to a second, so the window may end up to one later.
-  const resetIn = untilReset(headers, SECOND) ?? number(policy?.match(/;\s*w=([^;]*)/)?.[1], SECOND)
-  if (limit === undefined || remaining === undefined || resetIn === undefined) return undefined
-  return { limit, remaining, resetIn }
+  return allLimits(headers, SECOND).filter(({ resetIn }) => resetIn <= MAX_TOLD_WAIT)
+}
+
+/** The name that this project's meter gives the limit of a response. */
+export function limitName(headers: Headers): string | undefined {
+  return headers.get('ratelimit-name') ?? undefined
+}
+
+/** For how long a response has lain in a cache. A browser's own cache adds no `Age`. */
+export function age(headers: Headers): number {
+  const isCacheable = /max-age=0*[1-9]/.test(headers.get('cache-control') ?? '')
+  const apparent = isCacheable ? Date.now() - serverTime(headers) : 0
+  return number(headers.get('age'), SECOND) ?? (apparent > MAX_FRESH_AGE ? apparent : 0)
 }
 
 /**
@@ -36,8 +55,8 @@ export function rateLimit(headers: Headers): RateLimit | undefined {
 export function waitAfter(headers: Headers, refusals: number): number {
   const backoff = (doublings: number) =>
     Math.min(2 ** doublings * SECOND, MAX_BACKOFF) * (1 + Math.random() / 2)
-  const told = retryAfter(headers)
-  if (!told) return backoff(refusals)
+  const told = (retryAfter(headers) ?? 0) - age(headers)
+  if (told <= 0) return backoff(refusals)
   return refusals < 2 ? told : Math.max(told, backoff(refusals - 2))
 }
 
@@ -47,13 +66,58 @@ function retryAfter(headers: Headers): number | undefined {
   return (
     number(headers.get('retry-after-ms')) ??
     number(headers.get('retry-after'), SECOND) ??
-    (untilDate >= 0 ? untilDate : untilReset(headers, 0))
+    (untilDate >= 0 ? untilDate : undefined) ??
+    untilReset(field(headers, 'reset'), headers, 0) ??
+    allLimits(headers, 0)[0]?.resetIn
   )
 }
 
-/** The time until the reset. One that is told as a Unix time is lengthened by `slack`. */
-function untilReset(headers: Headers, slack: number): number | undefined {
-  const reset = number(field(headers, 'reset'))
+function allLimits(headers: Headers, slack: number): RateLimit[] {
+  const policies = items(field(headers, 'policy'))
+  const members = items(headers.get('ratelimit') ?? '')
+  const limits: RateLimit[] = []
+  type Texts = Partial<Record<'name' | 'limit' | 'remaining' | 'reset', string | undefined>>
+  const add = ({ name, limit, reset, ...texts }: Texts, policy: Item | undefined) => {
+    const remaining = number(texts.remaining)
+    const period = number(policy?.parameters.get('w'), SECOND)
+    let resetIn = untilReset(reset, headers, slack) ?? period
+    if (remaining === undefined || resetIn === undefined) return
+    if (period && resetIn > period && resetIn <= period + MAX_ROUNDING) resetIn = period
+    limits.push({ name, limit: number(limit), remaining, resetIn })
+  }
+
+  // Up to draft 6 of the IETF, each figure has a header. In draft 7 it is `key=value` in `RateLimit`.
+  const figure = (key: string) =>
+    items(field(headers, key))[0]?.value ??
+    members.find(({ value }) => value.startsWith(`${key}=`))?.value.slice(key.length + 1)
+  const limit = figure('limit') ?? policies[0]?.value
+  const [remaining, reset] = [figure('remaining'), figure('reset')]
+  add({ name: limitName(headers), limit, remaining, reset }, policies[0])
+
+  // From draft 8 on, `RateLimit` lists limits by name. Draft 12 renames `r` and `t`.
+  for (const { value: name, parameters } of members) {
+    const policy = policies.find(({ value }) => value === name)
+    const countsRequests = policy?.parameters.get('qu')?.startsWith('request') ?? true
+    const remaining = parameters.get('r') ?? parameters.get('a')
+    const reset = parameters.get('t') ?? parameters.get('w')
+    if (countsRequests) add({ name, limit: policy?.parameters.get('q'), remaining, reset }, policy)
+  }
+  return limits.sort((a, b) => a.remaining - b.remaining || b.resetIn - a.resetIn)
+}
+
+function items(text = ''): Item[] {
+  const unquote = (part = '') => part.trim().replace(/^"(.*)"$/, '$1')
+  return (text.match(/(?:"[^"]*"|[^",])+/g) ?? []).map((item) => {
+    const [value, ...rest] = item.match(/(?:"[^"]*"|[^";])+/g) ?? []
+    const pairs = rest.map((pair) => pair.split('=', 2))
+    const parameters = new Map(pairs.map(([key, given]) => [unquote(key), unquote(given)]))
+    return { value: unquote(value), parameters }
+  })
+}
+
+/** The time until a reset. One that is told as a Unix time is lengthened by `slack`. */
+function untilReset(text: string | undefined, headers: Headers, slack: number): number | undefined {
+  const reset = number(text)
   if (reset === undefined) return undefined
   if (reset < UNIX_SECONDS) return reset * SECOND
   const at = reset < UNIX_MILLISECONDS ? reset * SECOND : reset
@@ -65,8 +129,8 @@ function serverTime(headers: Headers): number {
   return date(headers.get('date')) ?? Date.now()
 }
 
-function field(headers: Headers, name: string): string | null {
-  return headers.get(`ratelimit-${name}`) ?? headers.get(`x-ratelimit-${name}`)
+function field(headers: Headers, name: string): string | undefined {
+  return headers.get(`ratelimit-${name}`) ?? headers.get(`x-ratelimit-${name}`) ?? undefined
 }
 
 function number(text: string | null | undefined, unit = 1): number | undefined {

@@ -1,15 +1,11 @@
 import { onAbort } from './abort.ts'
+import type { Account } from './account.ts'
 import type { Call } from './budget/budget.ts'
-import type { Finish } from './counter/counter.ts'
+import { ANSWER_TIMEOUT } from './counter/counter.ts'
 import { PaceError } from './error.ts'
-import type { Settings } from './options.ts'
 import type { Caller } from './schedule/queues.ts'
-import type { Blocked, Schedule } from './schedule/schedule.ts'
-import { MINUTE, within, YEAR } from './time.ts'
-import type { TimeSlice } from './time-slice.ts'
-
-/** How often the budget is fetched while a request waits on an estimate. */
-const REFRESH_INTERVAL = MINUTE
+import type { Blocked, Finish } from './schedule/schedule.ts'
+import { within, YEAR } from './time.ts'
 
 let lastId = 0
 
@@ -17,19 +13,17 @@ let lastId = 0
 export class PendingSlot implements Caller {
   readonly id = ++lastId
   readonly deadline: number
-  readonly #settings: Settings
-  readonly #slice: TimeSlice
-  #schedule: Schedule | undefined
+  readonly #account: Account
   #wake: (() => void) | undefined
   #isInterrupted = false
-  #refreshAt = Infinity
+  /** When it first had to wait on an estimate. */
+  #estimatedSince = Infinity
   /** The end of the last wait that was reported to the app. */
   #reportedUntil = 0
 
-  constructor(settings: Settings, slice: TimeSlice) {
-    this.#slice = slice
-    this.#settings = settings
-    this.deadline = performance.now() + settings.maxWaitMs
+  constructor(account: Account) {
+    this.#account = account
+    this.deadline = performance.now() + account.settings.maxWaitMs
   }
 
   wake(): void {
@@ -44,15 +38,13 @@ export class PendingSlot implements Caller {
 
   /**
    * Waits until `call` may be sent, and charges it. It also returns, and stays queued, when it is
-   * interrupted, or has waited so long on an estimate that the budget is stale.
+   * interrupted, or when the budget that it waits for is old, since a limit may have been lifted.
    */
   async wait(
-    schedule: Schedule,
     call: Call,
     signal: AbortSignal | undefined,
   ): Promise<Finish | 'interrupted' | 'stale'> {
-    if (schedule !== this.#schedule) this.cancel()
-    this.#schedule = schedule
+    const { schedule, settings, slice } = this.#account
     const stop = onAbort(signal, () => this.wake())
     try {
       for (;;) {
@@ -61,19 +53,16 @@ export class PendingSlot implements Caller {
         const woken = new Promise<void>((resolve) => (this.#wake = resolve))
         const decision = schedule.ask(this, call, now)
         if (typeof decision === 'function') return decision
-        this.#beginWait(decision, now)
+        const reportAt = this.#beginWait(decision, now)
 
-        const isGuess = decision.isEstimate && decision.until < Infinity
-        this.#refreshAt = isGuess ? Math.min(this.#refreshAt, now + REFRESH_INTERVAL) : Infinity
-        if (now >= this.#refreshAt) {
-          this.#refreshAt = Infinity
-          return 'stale'
-        }
+        const mayBeLifted = decision.until < Infinity && decision.limit.rule.kind !== 'endpoint'
+        const refreshAt = mayBeLifted ? this.#account.refreshAt : Infinity
+        if (now >= refreshAt) return 'stale'
         // Most calls in a long queue then need no timer.
-        const deadline = this.#settings.maxWaitMs < YEAR ? this.deadline : Infinity
-        const wakeAt = Math.min(decision.until, this.#refreshAt, deadline)
+        const deadline = settings.maxWaitMs < YEAR ? this.deadline : Infinity
+        const wakeAt = Math.min(decision.until, refreshAt, reportAt, deadline)
         if (!this.#isInterrupted) await within(wakeAt - now, woken)
-        await this.#slice.pause()
+        await slice.pause()
         if (this.#isInterrupted) return 'interrupted'
       }
     } finally {
@@ -83,12 +72,12 @@ export class PendingSlot implements Caller {
   }
 
   cancel(): void {
-    this.#schedule?.cancel(this)
+    this.#account.schedule.cancel(this)
   }
 
-  /** Applies the app's options to a wait. */
-  #beginWait({ limit, until, isEstimate }: Blocked, now: number): void {
-    const { maxWaitMs, longWaitMs, onLongWait } = this.#settings
+  /** Applies the app's options to a wait. If it is too soon to report it, this says when to. */
+  #beginWait({ limit: { name: limit }, until, isEstimate }: Blocked, now: number): number {
+    const { maxWaitMs, longWaitMs, onLongWait } = this.#account.settings
     const waitMs = until < Infinity ? Math.ceil(until - now) : undefined
     const isCertainToMiss = waitMs !== undefined && !isEstimate && until > this.deadline
     if (now >= this.deadline || isCertainToMiss) {
@@ -97,9 +86,14 @@ export class PendingSlot implements Caller {
     }
     // A wait is reported again only if it has grown by another long wait.
     const growth = until - Math.max(this.#reportedUntil, now)
-    if (waitMs !== undefined && growth >= Math.max(1, longWaitMs)) {
-      this.#reportedUntil = until
-      onLongWait?.({ limit, waitMs })
+    if (waitMs === undefined || growth < Math.max(1, longWaitMs)) return Infinity
+    if (isEstimate) {
+      // The answer to a call in flight may end it.
+      this.#estimatedSince = Math.min(this.#estimatedSince, now)
+      if (now < this.#estimatedSince + ANSWER_TIMEOUT) return this.#estimatedSince + ANSWER_TIMEOUT
     }
+    this.#reportedUntil = until
+    onLongWait({ limit, waitMs })
+    return Infinity
   }
 }

@@ -16,6 +16,10 @@ function claimsOf(authorization: string): unknown {
   return parseJson(atob(payload.replaceAll('-', '+').replaceAll('_', '/')))
 }
 
+export function hasCredentials(headers: Headers): boolean {
+  return CREDENTIALS.some((name) => headers.has(name))
+}
+
 export function accountOf(_url: URL, headers: Headers): string {
   const claims = claimsOf(headers.get('authorization') ?? '')
   // A service token names its account as the issuer.

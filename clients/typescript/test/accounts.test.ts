@@ -1,6 +1,9 @@
 import assert from 'node:assert/strict'
 import { test } from 'node:test'
 
+import { PasswordSession } from '@atproto/lex-password-session'
+
+import { pacedSession } from '../src/index.ts'
 import {
   CREATE,
   EPOCH,
@@ -101,6 +104,48 @@ test('a token that was replaced before the request was made stays as it is', () 
     const { post, sent } = paced()
     for (const expiry of [1, HOUR, 1]) await post('', signed('alice', expiry))
     assert.deepEqual(sent.map(expiryOf), [1, HOUR, 1])
+  }))
+
+test('work in a paced session outlives any number of tokens', () =>
+  inVirtualTime(async () => {
+    const written: string[] = []
+    const tokens = () => ({ accessJwt: `${performance.now() + 2 * HOUR * 1000}`, refreshJwt: 'r' })
+    const profile = { did: 'did:plc:aaaaaaaaaaaaaaaaaaaaaaaa', handle: 'alice.test' } as const
+    const pds = async (input: string | URL | Request, init?: RequestInit) => {
+      const request = new Request(input, init)
+      if (request.url.endsWith('Session')) return Response.json({ ...profile, ...tokens() })
+      if (request.url.endsWith('_budget')) {
+        return Response.json({ ops: { perHour: 1, burst: 1, remaining: 0 } })
+      }
+      const expiry = Number(request.headers.get('authorization')?.split(' ')[1])
+      if (expiry < performance.now())
+        return Response.json({ error: 'ExpiredToken' }, { status: 400 })
+      written.push(await request.text())
+      return new Response()
+    }
+    const data = { ...profile, ...tokens(), service: SERVICE }
+    const session = pacedSession(new PasswordSession(data, { fetch: pds }), {
+      onLongWait: () => undefined,
+    })
+    assert.equal(await session.estimate([{ calls: 7 }]), 7 * HOUR * 1000)
+    const bodies = range(7).map(String)
+    const path = new URL(CREATE).pathname
+    await Promise.all(bodies.map((body) => session.fetchHandler(path, { method: 'POST', body })))
+    assert.deepEqual([written, session.did], [bodies, profile.did])
+  }))
+
+test("an estimate with no credentials is the only account's, and never the defaults'", () =>
+  inVirtualTime(async () => {
+    const { fetch, post } = paced({
+      budget: ({ headers }) =>
+        headers.has('authorization') ? ops(1500, 1) : { ops: { perHour: 3600, burst: 1500 } },
+    })
+    const estimate = () => fetch.estimate(SERVICE, [{ calls: 1440 }])
+    await assert.rejects(estimate(), /pass the account's headers/)
+    await post('', signed('alice', HOUR))
+    assert.equal(Math.round(((await estimate()) ?? 0) / 60_000), 24)
+    await post('', signed('bob', HOUR))
+    await assert.rejects(estimate(), /pass the account's headers/)
   }))
 
 test('an estimate is that of the slowest limit, behind the requests that wait', () =>

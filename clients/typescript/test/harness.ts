@@ -58,6 +58,7 @@ interface Script extends PaceOptions {
 export function paced({ budget, answer, ...options }: Script = {}) {
   const [fetched, sent]: [Seen[], Seen[]] = [[], []]
   const fetch = pacedFetch({
+    onLongWait: () => undefined,
     ...options,
     async fetch(url, init) {
       const seen = { at: performance.now(), url, headers: new Headers(init.headers), body: '' }
@@ -86,6 +87,11 @@ export function ops(burst: number, remaining = burst) {
 
 export function refusal(headers: Record<string, string> = {}): Response {
   return new Response('', { status: 429, headers })
+}
+
+/** A response as `fetch` gives it once it has followed a redirect. */
+export function redirected(response: Response): Response {
+  return Object.defineProperty(response, 'redirected', { value: true })
 }
 
 export function range(count: number): number[] {

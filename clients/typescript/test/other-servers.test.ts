@@ -42,7 +42,9 @@ function crowd(answer: () => Response | undefined, callers: number) {
     for (const response of await Promise.all(range(callers).map((n) => post(`${n}`)))) {
       assert.equal(response.status, 200)
     }
-    const refusals = range(callers).map((n) => sent.filter((it) => it.body === `${n}`).length - 1)
+    const refusals = range(callers).map(
+      (n) => sent.filter(({ body }) => body === `${n}`).length - 1,
+    )
     return { mostRefusals: Math.max(...refusals), seconds: performance.now() / 1000 }
   })
 }
@@ -83,7 +85,10 @@ test('a refusal with no usable wait backs off with jitter, and is resent eight t
     const waits = await gaps(told ? { 'retry-after': told } : {})
     const ratios = [1, 2, 4, 8, 16, 32, 60, 60].map((base, n) => (waits[n] ?? NaN) / base / 1000)
     assert.equal(waits.length, 8)
-    assert.ok(ratios.every((it) => it >= 1 && it <= 1.52) && new Set(ratios).size > 4, waits.join())
+    assert.ok(
+      ratios.every((ratio) => ratio >= 1 && ratio <= 1.52) && new Set(ratios).size > 4,
+      waits.join(),
+    )
   }
 })
 
@@ -106,6 +111,24 @@ test('the app hears of each long wait once, and not of short ones', () =>
     await paced({ budget: ops(5, 0), onLongWait: () => assert.fail('a second is not long') }).post()
   }))
 
+test('with no hook, a long wait is told to the console once, and a much longer one again', ({
+  mock,
+}) =>
+  inVirtualTime(async () => {
+    const warn = mock.method(console, 'warn', () => undefined)
+    const waits = [20, 0, 20, 0, 86_400]
+    const { post } = paced({
+      onLongWait: undefined,
+      answer: (_, count) =>
+        waits[count - 1] ? refusal({ 'retry-after': `${waits[count - 1] ?? 0}` }) : undefined,
+    })
+    for (const body of ['a', 'b', 'c']) await post(body)
+    assert.deepEqual(
+      warn.mock.calls.flatMap((call) => call.arguments as string[]),
+      [20, 86_400].map((wait) => `didbot-pace: waiting ${wait} s for the limit "RateLimit"`),
+    )
+  }))
+
 test('a wait that is certain to pass the bound fails at once, and says how long it was', () =>
   inVirtualTime(async () => {
     const { post } = paced({
@@ -121,7 +144,7 @@ test('a wait that is too long for one timer is still waited out', () =>
   inVirtualTime(async () => {
     const days = 30 * 86_400_000
     const budget = { windows: { month: { limit: 1, periodMs: days, routes: ['createRecord'] } } }
-    const { post, times } = paced({ budget })
+    const { post, times } = paced({ budget: () => (performance.now() < 100 ? budget : refusal()) })
     await Promise.all([post(), post()])
     assert.deepEqual(times(), [10, days + 110])
   }))

@@ -33,12 +33,15 @@ function streamed(body: string, headers = {}, delay = 0) {
   return { method: 'POST', body: stream, duplex: 'half', headers }
 }
 
+/** With a limit on its size, a body of unknown length is read first. */
+const SIZES = { limits: { maxBodyBytes: 100 } }
+
 const refusesFirst = (_: unknown, count: number) =>
   count === 1 ? refusal({ 'retry-after': '1' }) : undefined
 
 test('requests go in order, in whatever form their bodies come', () =>
   inVirtualTime(async () => {
-    const { fetch, post, sent } = paced({ budget: ops(3) })
+    const { fetch, post, sent } = paced({ budget: { ...ops(3), ...SIZES } })
     const forms = [
       (body: string) => fetch(CREATE, streamed(body, {}, 50)),
       (body: string) => fetch(new Request(CREATE, { method: 'POST', body })),
@@ -57,9 +60,16 @@ test('requests go in order, in whatever form their bodies come', () =>
 
 test('a slow body holds later requests back for a second at most', () =>
   inVirtualTime(async () => {
-    const { fetch, post, log } = paced({ budget: ops(9) })
+    const { fetch, post, log } = paced({ budget: { ...ops(9), ...SIZES } })
     await Promise.all([fetch(CREATE, streamed('slow', {}, 5000)), post('quick')])
     assert.deepEqual(log(), ['quick at 1000', 'slow at 5000'])
+  }))
+
+test('a stream is not read for a server that tells no limit on its size', () =>
+  inVirtualTime(async () => {
+    const { fetch, times } = paced()
+    await fetch(`${SERVICE}/upload`, streamed('slow', {}, 5000))
+    assert.deepEqual(times(), [10])
   }))
 
 test('a batch is counted in a stream, in a Blob and after a BOM', () =>
@@ -75,7 +85,7 @@ test('a batch is counted in a stream, in a Blob and after a BOM', () =>
 test('an endless stream fails as soon as it is over the limit', () =>
   inVirtualTime(async () => {
     const { fetch, sent } = paced({ budget: { limits: { maxBlobBytes: 5000 } } })
-    const body = new ReadableStream({ pull: (it) => it.enqueue(new Uint8Array(1000)) })
+    const body = new ReadableStream({ pull: (source) => source.enqueue(new Uint8Array(1000)) })
     await assert.rejects(fetch(BLOB, { ...streamed(''), body }), {
       code: 'too-large',
       limit: 'bytes',
@@ -89,7 +99,7 @@ test('a 429 is returned if the request cannot be sent twice', async () => {
     [{ method: 'POST', headers: { dpop: 'proof' } }, 429],
     [streamed('abc'), 200],
   ] as const) {
-    const { fetch } = paced({ answer: refusesFirst })
+    const { fetch } = paced({ budget: SIZES, answer: refusesFirst })
     assert.equal((await inVirtualTime(() => fetch(BLOB, init))).status, status)
   }
 })
@@ -161,7 +171,7 @@ test('a call that needs two busy limits is not starved by calls that need one', 
 
 test('a route is found as the meter finds it', async () => {
   const paths = ['/{*rest}', '/a/{id}', '/a/{id}.png', '/a/new', '/xrpc/{method}', '/xrpc/a.b.c']
-  const routes = Object.fromEntries(paths.map((pattern, n) => [`r${n}`, { pattern, ops: n + 2 }]))
+  const routes = Object.fromEntries(paths.map((path, n) => [`r${n}`, { path, ops: n + 2 }]))
   for (const [path, cost] of Object.entries({
     '/b/c': 2,
     '/a/7': 3,
@@ -222,4 +232,19 @@ test('over a socket, a body and its type survive a refusal and a redirect', asyn
   statuses.push(307)
   const manual = new Request(url, { method: 'POST', redirect: 'manual' })
   assert.equal((await pacedFetch()(manual)).status, 307)
+})
+
+test('over a socket, a write whose redirect is refused is not sent again', async (context) => {
+  let items = 0
+  const server = createServer(({ method, url }, response) => {
+    items += Number(method === 'POST')
+    const status = method === 'POST' ? 303 : url === '/items' ? 429 : 404
+    response.writeHead(status, { 'retry-after': '0.001', location: '/items' }).end()
+  })
+  await once(server.listen(0, '127.0.0.1'), 'listening')
+  context.after(() => server.close())
+  const url = `http://127.0.0.1:${(server.address() as AddressInfo).port}/items`
+
+  const { status } = await pacedFetch()(url, { method: 'POST', body: '{}' })
+  assert.deepEqual([status, items], [429, 1])
 })

@@ -5,7 +5,7 @@ import { readFileSync } from 'node:fs'
 import { test } from 'node:test'
 
 import { PaceError, pacedFetch } from '../src/index.ts'
-import { inVirtualTime, SERVICE, sleep } from './harness.ts'
+import { inVirtualTime, redirected, SERVICE, sleep } from './harness.ts'
 
 interface Case {
   name: string
@@ -18,8 +18,14 @@ interface Case {
     at: number
     method: string
     path: string
+    headers?: Record<string, string>
     body?: string
-    answers?: { status: number; after: number; headers: Record<string, string> }[]
+    answers?: {
+      status: number
+      after: number
+      headers: Record<string, string>
+      redirected?: true
+    }[]
     sent: number[]
     result: number | string
   }[]
@@ -45,16 +51,18 @@ async function replay({ marginMs, maxWaitMs, budgetPath, budgets, requests }: Ca
     const answer = requests[index]?.answers?.[sent[index]?.length ?? 0]
     sent[index]?.push(now)
     await sleep(answer?.after ?? answerMs)
-    return new Response('', answer)
+    const response = new Response('', answer)
+    return answer?.redirected ? redirected(response) : response
   }
 
-  const fetch = pacedFetch({ fetch: server, marginMs, maxWaitMs, budgetPath })
-  const results = requests.map(async ({ at, method, path, body = null }, index) => {
+  const onLongWait = () => undefined
+  const fetch = pacedFetch({ fetch: server, onLongWait, marginMs, maxWaitMs, budgetPath })
+  const results = requests.map(async ({ at, method, path, headers, body = null }, index) => {
     await sleep(at)
     const result = await fetch(SERVICE + path, {
       method,
       body,
-      headers: { 'x-index': `${index}` },
+      headers: { ...headers, 'x-index': `${index}` },
     }).then(
       (response) => response.status,
       (error: unknown) => (error instanceof PaceError ? error.limit : error),

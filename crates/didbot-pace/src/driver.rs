@@ -2,7 +2,7 @@
 
 use std::{
     fmt, mem,
-    sync::{Mutex, MutexGuard},
+    sync::{Mutex, MutexGuard, PoisonError},
     task::Waker,
     time::Duration,
 };
@@ -10,7 +10,10 @@ use std::{
 use didbot_budget::{Budget, DAY, Micros};
 use tokio::time::Instant;
 
-use crate::{schedule::Schedule, util::lock, wait::WaitOptions};
+use crate::{
+    schedule::Schedule,
+    wait::{WaitHook, WaitOptions},
+};
 
 /// A longer wait is always an error.
 pub(crate) const YEAR: Micros = 366 * DAY;
@@ -25,7 +28,8 @@ pub(crate) struct Driver {
 impl Driver {
     pub(crate) fn new(budget: Budget, margin: Duration) -> Self {
         let schedule = Mutex::new(Schedule::new(budget, micros(margin), 0));
-        Self { epoch: Instant::now(), schedule, wait_options: Mutex::default() }
+        let wait_options = WaitOptions { max_wait: None, hook: Some(WaitHook::warning()) };
+        Self { epoch: Instant::now(), schedule, wait_options: Mutex::new(wait_options) }
     }
 
     /// Hands `act` the schedule and the time, then wakes the calls that must check again.
@@ -53,6 +57,11 @@ impl fmt::Debug for Driver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Driver").finish_non_exhaustive()
     }
+}
+
+/// Ignores poison, because these locks are also taken in `Drop`, where a second panic aborts.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Rounds up, and caps at a span that is too long to wait out but safe to add to a moment.

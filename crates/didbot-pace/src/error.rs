@@ -2,7 +2,7 @@ use std::{sync::Arc, time::Duration};
 
 use didbot_budget::{Limit, Oversize, Unit};
 
-/// Why a call got no slot. Either it is larger than one of its limits, so no wait can help, or it
+/// Why a call got no slot. It is larger than one of its limits, or that limit is closed, or it
 /// would wait longer than [`Pacer::with_max_wait`](crate::Pacer::with_max_wait) allows.
 ///
 /// ```
@@ -24,6 +24,8 @@ enum Cause {
     Oversize(Oversize),
     #[error("the call is {amount} {unit}, and the limit `{limit}` admits at most {capacity}")]
     OverCapacity { limit: Arc<str>, unit: Unit, amount: u64, capacity: u64 },
+    #[error("the limit `{limit}` is closed")]
+    Closed { limit: Arc<str> },
     #[error("the call would have to wait over {} for the limit `{limit}`", describe(*.max_wait))]
     TooLong { limit: Arc<str>, wait: Option<Duration>, max_wait: Option<Duration> },
 }
@@ -38,7 +40,9 @@ impl PaceError {
     pub fn limit(&self) -> &str {
         match &self.0 {
             Cause::Oversize(oversize) => oversize.unit.as_str(),
-            Cause::OverCapacity { limit, .. } | Cause::TooLong { limit, .. } => limit,
+            Cause::OverCapacity { limit, .. }
+            | Cause::Closed { limit }
+            | Cause::TooLong { limit, .. } => limit,
         }
     }
 
@@ -51,7 +55,7 @@ impl PaceError {
     pub fn wait(&self) -> Option<Duration> {
         match self.0 {
             Cause::TooLong { wait, .. } => wait,
-            Cause::Oversize(_) | Cause::OverCapacity { .. } => None,
+            Cause::Oversize(_) | Cause::OverCapacity { .. } | Cause::Closed { .. } => None,
         }
     }
 
@@ -60,8 +64,11 @@ impl PaceError {
     }
 
     pub(crate) fn over_capacity(limit: &Limit, amount: u64) -> Self {
-        let (unit, capacity) = (limit.unit, limit.figures.capacity());
-        Self(Cause::OverCapacity { limit: limit.name.clone(), unit, amount, capacity })
+        let (unit, capacity, limit) = (limit.unit, limit.figures.capacity(), limit.name.clone());
+        Self(match capacity {
+            0 => Cause::Closed { limit },
+            _ => Cause::OverCapacity { limit, unit, amount, capacity },
+        })
     }
 
     pub(crate) fn too_long(

@@ -50,7 +50,6 @@ mod newest;
 mod pacer;
 mod schedule;
 mod slot;
-mod util;
 mod wait;
 
 pub use didbot_budget::{

@@ -14,7 +14,11 @@ use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 
 use crate::{
-    error::PaceError, pacer::Pacer, schedule::checked_charges, slot::PendingSlot, util::lock,
+    driver::lock,
+    error::PaceError,
+    pacer::Pacer,
+    schedule::{Demand, checked_charges},
+    slot::PendingSlot,
 };
 
 /// For each key that is being sent, the value that is still to go, if any.
@@ -104,7 +108,7 @@ impl<K: Clone + Eq + Hash, V> KeepNewest<K, V> {
     ///
     /// If no wait can make the call fit. The value before it then stays the newest.
     pub fn set(&self, key: K, call: Call, value: V) -> Result<(), PaceError> {
-        checked_charges(&self.pacer.budget(), &call, None)?;
+        checked_charges(&self.pacer.budget(), Demand::of(&call))?;
         let before = lock(&self.unsent).insert(key.clone(), Some((call, value)));
         if before.is_none()
             && let Err(mpsc::error::SendError(key)) = self.keys.send(key)
@@ -144,7 +148,7 @@ impl<K: Clone + Eq + Hash, V: Clone, F: Fn(K, V) -> Fut, Fut: Future<Output = Ou
                     unsent.remove(&key);
                     return Poll::Ready(None);
                 };
-                let slot = pending.poll_unreported(cx, call, None);
+                let slot = pending.poll_unreported(cx, Demand::of(call));
                 let next = slot.map(|slot| Some((slot, unsent.get_mut(&key)?.take()?)));
                 // The hook may call `set`.
                 drop(unsent);

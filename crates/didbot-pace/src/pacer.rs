@@ -7,6 +7,7 @@ use didbot_budget::{Budget, Call};
 use crate::{
     driver::{Driver, micros},
     error::PaceError,
+    schedule::Demand,
     slot::{PendingSlot, Slot},
     wait::{Wait, WaitHook},
 };
@@ -78,6 +79,9 @@ impl Pacer {
     /// Calls `hook` when a call begins a wait of at least `threshold`. Only the first call that
     /// waits for a limit is reported, and not those queued behind it. The hook must not block.
     ///
+    /// With no hook, a wait of 10 seconds or more is warned of through `tracing`, or on stderr if
+    /// the program has no subscriber.
+    ///
     /// ```
     /// # use didbot_pace::{Budget, Pacer};
     /// # use std::time::Duration;
@@ -98,7 +102,7 @@ impl Pacer {
     }
 
     /// Waits until every limit has room for `call`, and charges it. Make the call at once, and
-    /// hold the slot until it is answered.
+    /// hold the slot until it is answered. The call is taken to succeed.
     ///
     /// Calls that wait for the same limit go in the order in which they were first polled. A call
     /// that waits on one scope holds back no call into another. As with a fair lock, the calls
@@ -113,7 +117,7 @@ impl Pacer {
     /// Dropping the future charges nothing, and takes the call out of its queue.
     pub async fn slot(&self, call: &Call) -> Result<Slot, PaceError> {
         let mut pending = PendingSlot::new(&self.0);
-        poll_fn(|cx| pending.poll(cx, call, None)).await
+        poll_fn(|cx| pending.poll(cx, Demand::of(call))).await
     }
 
     /// Reports that the server refused `call`, perhaps because another process spends the same
@@ -122,7 +126,7 @@ impl Pacer {
     /// Every call that spends `limit` is held back for `wait`, and then they resume gradually.
     /// If `limit` is `None`, or is not one that the call spends, all of the call's limits pause.
     pub fn limited(&self, call: &Call, limit: Option<&str>, wait: Duration) {
-        self.0.with(|schedule, now| schedule.refused(call, None, limit, micros(wait), now));
+        self.0.with(|schedule, now| schedule.refused(Demand::of(call), limit, micros(wait), now));
     }
 
     /// Switches to a budget that the server has just sent.

@@ -11,13 +11,13 @@ use std::{
     time::Duration,
 };
 
-use didbot_budget::{Call, Micros};
+use didbot_budget::Outcome;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use crate::{
     driver::{Driver, YEAR, micros},
     error::PaceError,
-    schedule::{CallId, Charge, Decision, RateLimit, Receipt},
+    schedule::{ANSWER_TIMEOUT, Answer, Blocked, CallId, Decision, Demand, Receipt},
     wait::{Wait, WaitHook, WaitOptions},
 };
 
@@ -28,19 +28,12 @@ use crate::{
 pub struct Slot {
     driver: Arc<Driver>,
     receipt: Receipt,
-}
-
-impl Slot {
-    /// Ends the call, with what its answer told in `RateLimit-*` headers.
-    pub(crate) fn finish(self, told: Option<RateLimit>) {
-        self.driver.with(|schedule, now| schedule.answer(&self.receipt, told, now));
-    }
+    pub(crate) answer: Answer,
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        let receipt = mem::take(&mut self.receipt);
-        self.driver.with(|schedule, now| schedule.finish(receipt, now));
+        self.driver.with(|schedule, now| schedule.finish(&self.receipt, &self.answer, now));
     }
 }
 
@@ -51,8 +44,9 @@ pub(crate) struct PendingSlot {
     id: CallId,
     started: Instant,
     is_queued: bool,
-    /// Whether it is first at its counter, and the server may have room before its timer ends.
-    waits_on_estimate: bool,
+    waits_on_budget: bool,
+    /// When it first had to wait long on an estimate.
+    estimated_since: Option<Instant>,
     /// Boxed, because most calls in a queue have none.
     timer: Option<Pin<Box<Sleep>>>,
     /// The end of the last wait that was reported to the hook.
@@ -69,21 +63,21 @@ impl PendingSlot {
             id: CallId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             started,
             is_queued: false,
-            waits_on_estimate: false,
+            waits_on_budget: false,
+            estimated_since: None,
             timer: None,
             reported_until: started,
             unreported: None,
         }
     }
 
-    /// Asks for the slot of `call`, which may change from poll to poll.
+    /// Asks for the slot of `demand`, which may change from poll to poll.
     pub(crate) fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        call: &Call,
-        headers: Option<&Charge>,
+        demand: Demand<'_>,
     ) -> Poll<Result<Slot, PaceError>> {
-        let slot = self.poll_unreported(cx, call, headers);
+        let slot = self.poll_unreported(cx, demand);
         self.report();
         slot
     }
@@ -92,21 +86,20 @@ impl PendingSlot {
     pub(crate) fn poll_unreported(
         &mut self,
         cx: &mut Context<'_>,
-        call: &Call,
-        headers: Option<&Charge>,
+        demand: Demand<'_>,
     ) -> Poll<Result<Slot, PaceError>> {
         loop {
-            let decision = self
-                .driver
-                .with(|schedule, now| schedule.ask(self.id, call, headers, cx.waker(), now));
-            self.is_queued = matches!(decision, Ok(Decision::Wait { .. }));
-            (self.timer, self.waits_on_estimate) = (None, false);
+            let decision =
+                self.driver.with(|schedule, now| schedule.ask(self.id, demand, cx.waker(), now));
+            self.is_queued = matches!(decision, Ok(Decision::Wait(_)));
+            (self.timer, self.waits_on_budget) = (None, false);
             let wake_at = match decision? {
                 Decision::Send(receipt) => {
-                    return Poll::Ready(Ok(Slot { driver: self.driver.clone(), receipt }));
+                    let answer = Answer { outcome: Some(Outcome::Success), limits: None };
+                    return Poll::Ready(Ok(Slot { driver: self.driver.clone(), receipt, answer }));
                 }
-                Decision::Wait { until, is_estimate } => {
-                    self.begin_wait(until, is_estimate).inspect_err(|_| self.cancel())?
+                Decision::Wait(blocked) => {
+                    self.begin_wait(blocked).inspect_err(|_| self.cancel())?
                 }
             };
             let Some(wake_at) = wake_at else { return Poll::Pending };
@@ -124,8 +117,7 @@ impl PendingSlot {
     /// Applies the app's options to a wait, and returns when to ask again if nobody wakes it.
     fn begin_wait(
         &mut self,
-        until: Option<Micros>,
-        is_estimate: bool,
+        Blocked { until, is_estimate, is_of_budget }: Blocked,
     ) -> Result<Option<Instant>, PaceError> {
         let WaitOptions { max_wait, hook } = self.driver.wait_options().clone();
         let max_wait = max_wait.filter(|&max_wait| micros(max_wait) < YEAR);
@@ -141,21 +133,30 @@ impl PendingSlot {
         if deadline.is_some_and(|deadline| now >= deadline || is_certain_to_miss(deadline)) {
             return Err(PaceError::too_long(&limit(), wait, max_wait));
         }
+        let mut report_at = None;
         // A wait is reported again only if it has grown by another threshold.
         if let Some((hook, until)) = hook.zip(until)
             && until > self.reported_until
             && until - self.reported_until.max(now) >= hook.threshold
         {
-            self.unreported = Some((hook, Wait { limit: limit(), duration: until - now }));
-            self.reported_until = until;
+            // The answer to a call in flight may end a wait on an estimate.
+            report_at = is_estimate
+                .then(|| {
+                    *self.estimated_since.get_or_insert(now) + Duration::from_micros(ANSWER_TIMEOUT)
+                })
+                .filter(|&report_at| now < report_at);
+            if report_at.is_none() {
+                self.unreported = Some((hook, Wait { limit: limit(), duration: until - now }));
+                self.reported_until = until;
+            }
         }
-        self.waits_on_estimate = is_estimate && until.is_some();
-        Ok(until.into_iter().chain(deadline).min())
+        self.waits_on_budget = is_of_budget && until.is_some();
+        Ok([until, deadline, report_at].into_iter().flatten().min())
     }
 
-    /// Whether a newer budget might end its wait.
-    pub(crate) fn waits_on_estimate(&self) -> bool {
-        self.waits_on_estimate
+    /// Whether it is first at a limit of the budget, so that a newer budget might end its wait.
+    pub(crate) fn waits_on_budget(&self) -> bool {
+        self.waits_on_budget
     }
 
     /// Whether it may still wait for `wait`.
@@ -164,18 +165,10 @@ impl PendingSlot {
         max_wait.is_none_or(|max_wait| self.started.elapsed() + wait <= max_wait)
     }
 
-    /// Queues a refused call again at once, so that no later call passes it before its next poll.
-    pub(crate) fn requeue(&mut self, call: &Call, headers: Option<&Charge>) {
+    /// Queues the call again at once, so that no later call passes it before its next poll.
+    pub(crate) fn requeue(&mut self, demand: Demand<'_>) {
         let (id, waker) = (self.id, Waker::noop());
-        self.is_queued = self.driver.with(|it, now| it.reserve(id, call, headers, waker, now));
-    }
-
-    /// Has it ask `driver` from now on.
-    pub(crate) fn move_to(&mut self, driver: &Arc<Driver>) {
-        if !Arc::ptr_eq(&self.driver, driver) {
-            self.cancel();
-            self.driver = driver.clone();
-        }
+        self.is_queued = self.driver.with(|schedule, now| schedule.reserve(id, demand, waker, now));
     }
 
     fn cancel(&mut self) {

@@ -24,7 +24,7 @@ fn the_bot_paces_itself_from_the_greeting_and_its_cards_last_value_arrives() {
     let [lines @ .., card, totals] = &*Vec::from_iter(printed.lines()) else { panic!("{printed}") };
 
     let mut counts =
-        Vec::from_iter(lines.iter().map(|it| it.trim_matches('"').parse::<u32>().unwrap()));
+        Vec::from_iter(lines.iter().map(|line| line.trim_matches('"').parse::<u32>().unwrap()));
     counts.sort_unstable();
     assert!(counts.into_iter().eq(1..=12), "{printed}");
     assert_eq!(*card, r#""step 200 of 200""#);

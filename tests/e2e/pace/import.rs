@@ -93,7 +93,7 @@ async fn flaky(config: &str) -> (String, Batches) {
     };
     let find = async move |State(pds): Shared, uri: Uri| {
         let rkey = uri.query().unwrap().split_once("rkey=").unwrap().1;
-        let found = pds.lock().unwrap().concat().into_iter().find(|it| it["rkey"] == rkey);
+        let found = pds.lock().unwrap().concat().into_iter().find(|write| write["rkey"] == rkey);
         found.map(Json).ok_or(failure(StatusCode::BAD_REQUEST, "RecordNotFound"))
     };
     let state = Batches::default();

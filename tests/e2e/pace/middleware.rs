@@ -87,7 +87,10 @@ impl Client {
     /// The times and statuses of the requests that had this method.
     pub fn log(&self, method: Method) -> Vec<(u128, u16)> {
         let log = self.1.log.lock().unwrap();
-        log.iter().filter(|it| it.1 == method).map(|it| (it.0, it.2)).collect()
+        log.iter()
+            .filter(|(_, made, _)| *made == method)
+            .map(|&(at, _, status)| (at, status))
+            .collect()
     }
 }
 
@@ -106,12 +109,12 @@ async fn spend(server: &Server, ops: u32) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_asks_for_the_budget_once_and_meets_no_refusal() {
+async fn it_asks_for_the_budget_each_minute_while_it_waits_and_meets_no_refusal() {
     let server = Server::new("");
     spend(&server, 900).await;
     let client = Client::metered(PaceMiddleware::new(), &server);
     join_all((0..3).map(|_| status(client.post(APPLY).body(batch(100))))).await;
-    assert_eq!(client.log(Method::GET), [(0, 200)]);
+    assert_eq!(client.log(Method::GET), [0, 60_010, 120_020, 180_030].map(|at| (at, 200)));
     assert_eq!(client.log(Method::POST), [(10, 200), (100_010, 200), (200_010, 200)]);
 }
 
@@ -132,7 +135,7 @@ async fn declared_routes_are_paced_by_scope_and_other_requests_not_at_all() {
         windows.lines = { limit = 1, scope = "channel", routes = ["send"] }"#,
     );
     let client = Client::metered(PaceMiddleware::new(), &server);
-    let paths = ["/channels/a", "/channels/%61", "/channels/b", "/other", "/other"];
+    let paths = ["/channels/a", "/channels/%61", "/channels/b", "/xrpc/a.b.c", "/other"];
     join_all(paths.map(|path| status(client.post(path)))).await;
     assert_eq!(client.log(Method::POST), [10, 10, 10, 10, 1_110].map(|at| (at, 200)));
 }
@@ -170,7 +173,7 @@ async fn refused_requests_are_resent_once_each_and_in_order() {
         client.1.start.elapsed().as_secs()
     }));
     assert_eq!(ended.await, [1, 2, 3, 4]);
-    let statuses: Vec<_> = client.log(Method::POST).into_iter().map(|it| it.1).collect();
+    let statuses: Vec<_> = client.log(Method::POST).into_iter().map(|(_, status)| status).collect();
     assert_eq!(statuses, [429, 429, 200, 200, 200, 200]);
     assert_eq!(pacer.estimate(100, 0).as_secs_f64().round(), 100.0);
 }
@@ -185,7 +188,7 @@ async fn a_refusal_has_the_budget_asked_for_again() {
     for _ in 0..10 {
         status(client.post(CREATE)).await;
     }
-    assert_eq!(client.log(Method::POST).iter().filter(|it| it.1 == 429).count(), 1);
+    assert_eq!(client.log(Method::POST).iter().filter(|(_, status)| *status == 429).count(), 1);
 }
 
 #[tokio::test(start_paused = true)]
@@ -232,7 +235,7 @@ async fn only_a_429_is_resent_and_only_when_that_is_safe_and_bounded() {
     let cases: [(u16, _, Change, usize); 5] = [
         (429, "1", |request| request, 3),
         (503, "1", |request| request, 1),
-        (429, "86401", |request| request, 1),
+        (429, "90000", |request| request, 1),
         (429, "1", |request| request.header("DPoP", "proof"), 1),
         (429, "1", |request| request.body(streamed("once".into())), 1),
     ];

@@ -103,7 +103,7 @@ async fn it_keeps_to_its_plan_and_to_a_limit_on_its_own_api_key() {
     server.account = server.account.with_plan("new").with_scope("key", "k_81");
     let client = Client::metered(PaceMiddleware::new(), &server);
     join_all((0..3).map(|_| status(client.post(CREATE)))).await;
-    assert_eq!(client.log(Method::POST), [(10, 200), (10, 200), (60_110, 200)]);
+    assert_eq!(client.log(Method::POST), [(10, 200), (10, 200), (60_020, 200)]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -141,5 +141,30 @@ async fn under_a_shared_bucket_it_finishes_with_its_share_and_is_rarely_refused(
             theirs.get(),
         );
         assert!(refusals <= WRITES / if others < 20 { 50 } else { 20 } && share > 0.65);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_loses_no_time_to_a_plain_loop_before_a_server_that_holds() {
+    let relay = "buckets.relay = { shared = true, unit = 'calls', per_hour = 750, burst = 1_500 }";
+    for (limit, writes) in [
+        (relay, 1_200),
+        ("buckets.fast = { shared = true, unit = 'calls', per_hour = 90_000, burst = 25 }", 500),
+        ("windows.lines = { limit = 5, period = '1s', routes = ['createRecord'] }", 200),
+        ("writes.ops_burst = 200", 400),
+    ] {
+        let config = format!("meter.hold = '30s'\n{limit}");
+        let (server, start) = (Server::new(&config), Instant::now());
+        for _ in 0..writes {
+            server.call(&Call::new("createRecord"), 10, 0).await.unwrap();
+        }
+        let plain = start.elapsed().as_secs_f64();
+
+        let client = Client::metered(PaceMiddleware::new(), &Server::new(&config));
+        let start = Instant::now();
+        let refusals = import(&client, &vec![write(1..2, usize::MAX); writes]).await;
+        let paced = start.elapsed().as_secs_f64();
+        println!("{limit}: {paced:.1} s paced, {plain:.1} s plain");
+        assert!(refusals == 0 && paced <= plain * 1.02, "{refusals} refusals");
     }
 }

@@ -2,7 +2,10 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -11,11 +14,12 @@ use axum::{
     extract::Request,
     http::{HeaderMap, Method, StatusCode},
     middleware::{Next, from_fn, map_response},
-    response::{IntoResponse, Response},
+    response::{IntoResponse, Redirect, Response},
     routing::{get, post},
 };
 use didbot_pace::{PaceError, PaceMiddleware};
 use futures_util::future::join_all;
+use reqwest_middleware::ClientBuilder;
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -23,7 +27,7 @@ use super::{
     Server,
     middleware::{CREATE, Client, status, untold},
 };
-use crate::harness::app::ms;
+use crate::{harness::app::ms, proxy::stand_in};
 
 /// A real meter whose budget cannot be fetched.
 fn meter_with_no_budget_route(config: &str) -> Router {
@@ -66,7 +70,7 @@ fn only_retry_after(router: Router) -> Router {
     router.layer(map_response(async |mut response: Response| {
         let wait = response.headers_mut().remove("retry-after");
         *response.headers_mut() =
-            wait.map(|it| ("retry-after".parse().unwrap(), it)).into_iter().collect();
+            wait.map(|wait| ("retry-after".parse().unwrap(), wait)).into_iter().collect();
         response
     }))
 }
@@ -185,7 +189,9 @@ async fn the_budget_is_fetched_from_the_given_path_with_the_requests_credentials
     let client = Client::new(PaceMiddleware::new().with_budget_path("/v1/usage"), router);
 
     let headers = |pairs: &[(&str, &str)]| {
-        HeaderMap::from_iter(pairs.iter().map(|it| (it.0.parse().unwrap(), it.1.parse().unwrap())))
+        HeaderMap::from_iter(
+            pairs.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())),
+        )
     };
     let credentials =
         headers(&[("authorization", "Bearer t"), ("x-api-key", "k"), ("cookie", "s=1")]);
@@ -224,8 +230,32 @@ async fn the_app_hears_once_of_each_long_wait_however_many_requests_it_holds() {
         let waits = waits.lock().unwrap();
         assert_eq!(waits.len(), 2, "{waits:?}");
         assert!(
-            waits.iter().all(|it| it.0 == "RateLimit" && (59..=61).contains(&it.1)),
+            waits
+                .iter()
+                .all(|(limit, seconds)| limit == "RateLimit" && (59..=61).contains(seconds)),
             "{waits:?}"
         );
+    }
+}
+
+#[tokio::test]
+async fn over_a_socket_a_write_is_resent_only_if_it_was_itself_refused() {
+    let refusal = || (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "0.001")]);
+    for (location, body) in
+        [("/items", Some("{}")), ("/items", None), ("/items?new", Some("")), ("/item", None)]
+    {
+        let posts = Arc::new(AtomicU32::new(0));
+        let counted = posts.clone();
+        let add = async move || match counted.fetch_add(1, Relaxed) {
+            0 => refusal().into_response(),
+            _ => Redirect::to(location).into_response(),
+        };
+        let items = Router::new().route("/items", post(add).get(refusal()));
+        let url = stand_in(items.route("/item", get(refusal()))).await;
+        let client = ClientBuilder::new(reqwest::Client::new()).with(PaceMiddleware::new()).build();
+        let request = body
+            .into_iter()
+            .fold(client.post(format!("{url}/items")), |request, body| request.body(body));
+        assert_eq!((status(request).await, posts.load(Relaxed)), (429, 2), "{location}, {body:?}");
     }
 }

@@ -56,7 +56,7 @@ prop_compose! {
         ),
         named in vec(named_limit(), 0..3),
     ) -> String {
-        let scope = |scope: Option<_>| scope.map_or(String::new(), |it| format!("scope = {it:?}\n"));
+        let scope = |scope: Option<_>| scope.map_or(String::new(), |name| format!("scope = {name:?}\n"));
         // Three values of two scopes: the calls use all that max_scopes allows.
         let mut config = format!(
             "[writes]\nops_per_hour = {}\nops_burst = {}\nbytes_per_hour = {}\nbytes_burst = {}\n\

@@ -16,10 +16,10 @@ export interface Rate {
 export type Rule =
   | { kind: 'bucket'; rate: Rate }
   | { kind: 'shared'; rate: Rate }
-  /** The server may round a call's time up by as much as `rounding`. */
-  | { kind: 'window'; limit: number; period: number; rounding: number }
+  /** The server may round a call's time up by `rounding`, and holds a call that is `hold` early. */
+  | { kind: 'window'; limit: number; period: number; rounding: number; hold: number }
   | { kind: 'inFlight'; cap: number }
-  | { kind: 'headers'; hasBudget: boolean }
+  | { kind: 'endpoint'; hasBudget: boolean }
 
 export interface Limit {
   /** Is the same in a later budget if what was spent still counts there. */
@@ -27,6 +27,8 @@ export interface Limit {
   /** The name that its refusals and errors carry. */
   name: string
   rule: Rule
+  /** The answers after which a call's charge stays. */
+  counts: 'all' | 'successes' | 'failures'
   remaining?: number | undefined
 }
 
@@ -37,14 +39,15 @@ interface NamedLimit extends Limit {
 
 /** A request, as the limits see it. */
 export interface Call {
-  route: string
+  /** Is missing if the account does not pay for it. */
+  route: Route | undefined
   ops: number
   bytes: number
   scopes: Map<string, string>
   /** The collection of each of its records, in lower case, with the ops in it. */
   collections: Map<string, number>
   /** What it spends of a limit that is told only in response headers. */
-  headers?: { endpoint: string; points: number }
+  endpoint?: { name: string; points: number } | undefined
 }
 
 /** What a call spends of one counter: a limit, for one scope value or for the whole account. */
@@ -59,35 +62,40 @@ export function counterKey(limit: Limit, scope?: string): string {
 }
 
 /** A bucket's burst or a window's limit. A call that is larger can never pass. */
-function capacity({ rule }: Limit): number {
+export function capacity({ rule }: Limit): number {
   if (rule.kind === 'window') return rule.limit
   return 'rate' in rule ? rule.rate.burst : Infinity
 }
 
 function builtIn(name: string, rule: Rule, remaining?: number): Limit {
-  return { id: name, name, rule, remaining }
+  return { id: name, name, rule, counts: 'all', remaining }
+}
+
+/** A closed bucket needs no refill. */
+function toRate(refill: number | undefined, period: number, burst: number): Rate {
+  if (!refill && burst > 0) throw new TypeError('a bucket with no rate')
+  return { refill: Math.max(1, refill ?? 0), period, burst }
 }
 
 function hourly(name: string, told: Told['ops']): Limit | undefined {
   if (!told) return undefined
-  const rate = { refill: told.perHour, period: HOUR, burst: told.burst }
+  const rate = toRate(told.perHour, HOUR, told.burst)
   return builtIn(name, { kind: 'bucket', rate }, told.remaining)
 }
 
-function named([name, told]: [string, ToldLimit]): NamedLimit {
+function named([name, told]: [string, ToldLimit], hold: number): NamedLimit {
   const unit = told.unit ?? ('burst' in told || told.collections.length > 0 ? 'ops' : 'calls')
   let rule: Rule
   if ('burst' in told) {
-    const refill = told.perDay ?? told.perHour
-    if (refill === undefined) throw new TypeError('a bucket with no rate')
-    const rate = { refill, period: told.perDay ? DAY : HOUR, burst: told.burst }
+    const rate = toRate(told.perDay ?? told.perHour, told.perDay ? DAY : HOUR, told.burst)
     rule = { kind: told.shared ? 'shared' : 'bucket', rate }
   } else {
     const rounding = unit === 'calls' ? 0 : told.periodMs / 100
-    rule = { kind: 'window', limit: told.limit, period: told.periodMs, rounding }
+    rule = { kind: 'window', limit: told.limit, period: told.periodMs, rounding, hold }
   }
   const id = JSON.stringify([name, rule.kind, unit, told.scope])
-  return { id, name, rule, remaining: told.remaining, unit, told }
+  const counts = told.counts ?? (rule.kind === 'shared' ? 'successes' : 'all')
+  return { id, name, rule, counts, remaining: told.remaining, unit, told }
 }
 
 /** Is lower for a limit that fewer calls spend. */
@@ -96,16 +104,16 @@ function breadth({ told, rule }: NamedLimit): number {
   return 4 * ofEveryCollection + 2 * Number(!told.scope) + Number(rule.kind === 'shared')
 }
 
-function amountOf({ unit, told }: NamedLimit, call: Call): number {
-  if (told.routes.length > 0 && !told.everyRoute && !told.routes.includes(call.route)) return 0
-  if (unit === 'calls') return told.weights.get(call.route) ?? 1
+function amountOf({ unit, told }: NamedLimit, route: Route, call: Call): number {
+  if (told.routes.length > 0 && !told.routes.includes(route.name)) return 0
+  if (unit === 'calls') return told.weights.get(route.name) ?? 1
   if (unit === 'bytes') return call.bytes
   if (told.collections.length === 0) return call.ops
   const patterns = told.collections.map((pattern) => pattern.toLowerCase())
   let ops = 0
   for (const [name, count] of call.collections) {
-    const matches = (it: string) =>
-      it.endsWith('*') ? name.startsWith(it.slice(0, -1)) : name === it
+    const matches = (pattern: string) =>
+      pattern.endsWith('*') ? name.startsWith(pattern.slice(0, -1)) : name === pattern
     if (patterns.some(matches)) ops += count
   }
   return ops
@@ -119,8 +127,9 @@ export class Budget {
   readonly isEnforced: boolean
   /** Whether it tells of a meter at all. */
   readonly isMetered: boolean
+  /** Whether it is what a meter tells a caller that it does not know. */
+  readonly isDefault: boolean
   readonly #named: NamedLimit[]
-  readonly #capacities: Set<number>
 
   /** Throws if `json` is no budget. `{}` is that of a server which tells none. */
   constructor(json: unknown) {
@@ -129,14 +138,14 @@ export class Budget {
     this.isEnforced = told.enforced ?? true
     const binds = this.isEnforced && !told.exempt
 
-    const all = [...told.buckets, ...told.windows, ...told.moreWindows].map(named)
+    const all = [...told.buckets, ...told.windows].map((entry) => named(entry, told.holdMs ?? 0))
     this.#named = all
       .filter(({ rule }) => (rule.kind === 'shared' ? this.isEnforced : binds))
       .sort((a, b) => breadth(a) - breadth(b))
-    const own = [hourly('ops', told.ops), hourly('bytes', told.bytes)].filter((it) => !!it)
-    this.#capacities = new Set([...own, ...all].map(capacity))
+    const own = [hourly('ops', told.ops), hourly('bytes', told.bytes)].filter((limit) => !!limit)
+    this.isDefault = !!told.ops && told.ops.remaining === undefined
     this.isMetered =
-      this.#capacities.size + told.routes.size + told.moreRoutes.size > 0 ||
+      own.length + all.length + told.routes.size > 0 ||
       [told.exempt, told.limits, told.calls].some(Boolean)
 
     const { perSecond, burst, inFlight = Infinity } = (binds ? told.calls : undefined) ?? {}
@@ -145,7 +154,7 @@ export class Budget {
       own.push(builtIn('calls', { kind: 'bucket', rate }))
     }
     for (const limit of [
-      builtIn('RateLimit', { kind: 'headers', hasBudget: this.isMetered }),
+      builtIn('RateLimit', { kind: 'endpoint', hasBudget: this.isOwn }),
       builtIn('in_flight', { kind: 'inFlight', cap: inFlight }),
       ...this.#named,
       ...(binds ? own : []),
@@ -154,9 +163,15 @@ export class Budget {
     }
   }
 
-  /** Whether one of its limits has this size. Headers that tell of another are another server's. */
-  hasLimitOf(size: number): boolean {
-    return this.#capacities.has(size)
+  /** Whether it is the budget of the account that asked. */
+  get isOwn(): boolean {
+    return this.isMetered && !this.isDefault
+  }
+
+  /** The route on which the account pays for a request. With no account, an unlisted write is free. */
+  route(method: string, path: string): Route | undefined {
+    const route = this.routes.find(method, path)
+    return route === this.routes.unlisted && !this.isOwn ? undefined : route
   }
 
   /** Whether a route's price depends on what its body holds. */
@@ -170,8 +185,7 @@ export class Budget {
    * The charges of a call, in the order in which the schedule checks them.
    *
    * A call holds back later calls at the first counter that has no room for it. The limits that
-   * few calls spend therefore come first, and ops and bytes last. Every call has an in-flight
-   * charge, even with no cap, because that counter also sets the pace after a refusal.
+   * few calls spend therefore come first: the endpoint's is the first, and ops and bytes the last.
    */
   charges(call: Call): Charge[] {
     const charges: Charge[] = []
@@ -181,10 +195,13 @@ export class Budget {
     }
     const valueOf = (scope?: string) => (scope === undefined ? undefined : call.scopes.get(scope))
 
-    add('RateLimit', call.headers?.points ?? 0, call.headers?.endpoint)
+    add('RateLimit', call.endpoint?.points ?? 0, call.endpoint?.name)
+    const { route } = call
+    if (!route) return charges
     for (const limit of this.#named) {
       const value = valueOf(limit.told.scope)
-      if (!limit.told.scope || value !== undefined) add(limit.id, amountOf(limit, call), value)
+      if (!limit.told.scope || value !== undefined)
+        add(limit.id, amountOf(limit, route, call), value)
     }
     add('calls', 1, valueOf(this.told.calls?.scope))
     add('in_flight', 1, valueOf(this.told.calls?.scope))
@@ -197,12 +214,12 @@ export class Budget {
   checkedCharges(call: Call): Charge[] {
     const check = (limit: string, amount: number, most: number) => {
       if (amount <= most || !this.isEnforced) return
+      if (most === 0) throw new PaceError('closed', limit, `the limit "${limit}" is closed`)
       const message = `the request costs ${amount} of the limit "${limit}", which admits at most ${most}`
       throw new PaceError('too-large', limit, message)
     }
-    const route = this.routes.get(call.route)
-    check('ops', call.ops, route.maxOps)
-    check('bytes', call.bytes, route.maxBytes)
+    check('ops', call.ops, call.route?.maxOps ?? Infinity)
+    check('bytes', call.bytes, call.route?.maxBytes ?? Infinity)
     const charges = this.charges(call)
     for (const { limit, amount } of charges) check(limit.name, amount, capacity(limit))
     return charges

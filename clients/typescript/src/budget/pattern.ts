@@ -64,7 +64,7 @@ export class Pattern {
     this.#exact = text.split('/').map(parse)
     this.#lenient = trimmed(text)
       .map(parse)
-      .map((it) => ({ ...it, prefix: fold(it.prefix), suffix: fold(it.suffix) }))
+      .map((part) => ({ ...part, prefix: fold(part.prefix), suffix: fold(part.suffix) }))
   }
 
   /** Whether its last segment but one is the literal `xrpc`. */

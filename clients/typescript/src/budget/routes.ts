@@ -4,11 +4,15 @@ import { folded, Pattern } from './pattern.ts'
 import type { Told, ToldRoute } from './told.ts'
 
 const BUILT_IN = ['createRecord', 'putRecord', 'deleteRecord', 'uploadBlob', 'applyWrites']
+const WRITES = ['POST', 'PUT', 'PATCH', 'DELETE']
 const RECORD_METHOD = /\.(createRecord|putRecord|deleteRecord|applyWrites)\/?$/i
 
 export interface Route {
+  /** Is empty for a write that matches no route. */
   name: string
   method: string
+  /** Whether the account pays for it. */
+  isMetered: boolean
   pattern: Pattern | undefined
   /** What a call costs, or each element if it is a batch. */
   ops: number
@@ -22,7 +26,7 @@ export interface Route {
 }
 
 function toRoute(name: string, told: Partial<ToldRoute>, limits: Told['limits']): Route {
-  const path = told.path ?? told.pattern
+  const { path, payer } = told
   const ops = told.ops ?? 1
   const unescape = (step: string) => step.replaceAll('~1', '/').replaceAll('~0', '~')
   const batch = told.batch?.split('/').slice(1).map(unescape)
@@ -30,6 +34,7 @@ function toRoute(name: string, told: Partial<ToldRoute>, limits: Told['limits'])
   return {
     name,
     method: told.method?.toUpperCase() ?? 'POST',
+    isMetered: payer !== 'nobody' && payer !== 'address',
     pattern: path === undefined ? undefined : new Pattern(path),
     ops,
     countsBytes: told.countBytes ?? true,
@@ -40,17 +45,17 @@ function toRoute(name: string, told: Partial<ToldRoute>, limits: Told['limits'])
   }
 }
 
-/** Stands for the calls whose name is no route's. */
-const OTHER = toRoute('', {}, undefined)
-
 export class Routes {
+  /** What a write that matches no route is charged as, unless it is free. */
+  readonly unlisted: Route | undefined
   readonly #byName = new Map<string, Route>()
   /** By the last segment of their paths, in lower case. */
   readonly #builtIn = new Map<string, Route>()
   /** In the order in which they are tried. */
   readonly #declared: (Route & { pattern: Pattern })[]
 
-  constructor({ builtinRoutes, limits, routes, moreRoutes }: Told) {
+  constructor({ builtinRoutes, limits, routes, unlisted }: Told) {
+    this.unlisted = unlisted === 'free' ? undefined : toRoute('', {}, limits)
     for (const name of builtinRoutes === false ? [] : BUILT_IN) {
       const maxBytes = name === 'uploadBlob' ? limits?.maxBlobBytes : undefined
       const batch = name === 'applyWrites' ? '/writes' : undefined
@@ -59,32 +64,35 @@ export class Routes {
       this.#byName.set(name, route)
       this.#builtIn.set(`com.atproto.repo.${name.toLowerCase()}`, route)
     }
-    const declared = [...routes, ...moreRoutes].map(([name, told]) => toRoute(name, told, limits))
+    const declared = [...routes].map(([name, told]) => toRoute(name, told, limits))
     for (const route of declared) this.#byName.set(route.name, route)
-    const isGet = (route: Route) => Number(route.method === 'GET')
+    const breadth = (route: Route) => ['GET', 'ANY'].indexOf(route.method)
     this.#declared = declared
       .filter((route): route is Route & { pattern: Pattern } => route.pattern !== undefined)
-      .sort((a, b) => a.pattern.compare(b.pattern) || isGet(a) - isGet(b))
+      .sort((a, b) => a.pattern.compare(b.pattern) || breadth(a) - breadth(b))
   }
 
-  has(name: string): boolean {
-    return this.#byName.has(name)
+  get(name: string): Route | undefined {
+    return this.#byName.get(name)
   }
 
-  get(name: string): Route {
-    return this.#byName.get(name) ?? OTHER
-  }
-
-  /** The route that meters a request, if any does. */
+  /** The route on which an account pays for a request, if it does. */
   find(method: string, path: string): Route | undefined {
     const segments = folded(path)
+    const isXrpcMethod = segments.at(-2) === 'xrpc' && /\..*\./s.test(segments.at(-1) ?? '')
+    const isFreeXrpc = isXrpcMethod && this.#builtIn.size > 0
+    const unlisted = WRITES.includes(method) && !isFreeXrpc ? this.unlisted : undefined
+    const route = this.#listed(method, path, segments) ?? unlisted
+    return route?.isMetered ? route : undefined
+  }
+
+  #listed(method: string, path: string, segments: string[]): Route | undefined {
     const isXrpc = segments.at(-2) === 'xrpc'
     const builtIn = method === 'POST' ? this.#builtIn.get(segments.at(-1) ?? '') : undefined
 
     // Servers answer HEAD by running the GET handler.
-    const routes = this.#declared.filter(
-      (route) => route.method === method || (route.method === 'GET' && method === 'HEAD'),
-    )
+    const methods = [method, 'ANY', method === 'HEAD' ? 'GET' : method]
+    const routes = this.#declared.filter((route) => methods.includes(route.method))
     // To axum, another spelling of one route's literal is another route's parameter. To an XRPC
     // server, another spelling of a method's name is still that method.
     const spelled = path.split('/')

@@ -11,13 +11,18 @@ function checked<T>(is: (value: unknown) => value is T): Reader<T> {
   }
 }
 
-const text = checked((it) => typeof it === 'string')
-const flag = checked((it) => typeof it === 'boolean')
-const count = checked((it): it is number => Number.isInteger(it) && Number(it) >= 0)
-const positive = checked((it): it is number => count(it) > 0)
-const unit = checked((it) => it === 'ops' || it === 'bytes' || it === 'calls')
-const array = checked((it): it is unknown[] => Array.isArray(it))
-const table = checked((it): it is object => typeof it === 'object' && !!it && !Array.isArray(it))
+function oneOf<const T>(...choices: T[]): Reader<T> {
+  return checked((value): value is T => choices.includes(value as T))
+}
+
+const text = checked((value) => typeof value === 'string')
+const flag = checked((value) => typeof value === 'boolean')
+const count = checked((value): value is number => Number.isInteger(value) && Number(value) >= 0)
+const positive = checked((value): value is number => count(value) > 0)
+const array = checked((value): value is unknown[] => Array.isArray(value))
+const table = checked(
+  (value): value is object => typeof value === 'object' && !!value && !Array.isArray(value),
+)
 const texts = (value: unknown) => array(value ?? []).map(text)
 
 function optional<T>(read: Reader<T>): Reader<T | undefined> {
@@ -25,7 +30,8 @@ function optional<T>(read: Reader<T>): Reader<T | undefined> {
 }
 
 function byName<T>(read: Reader<T>): Reader<Map<string, T>> {
-  return (value) => new Map(Object.entries(table(value ?? {})).map(([key, it]) => [key, read(it)]))
+  return (value) =>
+    new Map(Object.entries(table(value ?? {})).map(([key, entry]) => [key, read(entry)]))
 }
 
 function object<T>(readers: { [K in keyof T]: Reader<T[K]> }): Reader<T> {
@@ -37,12 +43,12 @@ function object<T>(readers: { [K in keyof T]: Reader<T[K]> }): Reader<T> {
   }
 }
 
-const hourly = object({ perHour: positive, burst: positive, remaining: optional(count) })
+const hourly = object({ perHour: count, burst: count, remaining: optional(count) })
 
 const route = object({
   method: optional(text),
   path: optional(text),
-  pattern: optional(text),
+  payer: optional(oneOf('account', 'address', 'account_or_address', 'nobody')),
   ops: optional(count),
   maxBytes: optional(count),
   countBytes: optional(flag),
@@ -50,25 +56,25 @@ const route = object({
   maxBatchWrites: optional(positive),
 })
 
-const counts = {
-  unit: optional(unit),
+const named = {
+  unit: optional(oneOf('ops', 'bytes', 'calls')),
   scope: optional(text),
   routes: texts,
-  everyRoute: optional(flag),
+  counts: optional(oneOf('all', 'successes', 'failures')),
   collections: texts,
   weights: byName(positive),
   remaining: optional(count),
 }
 
 const bucket = object({
-  ...counts,
+  ...named,
   shared: optional(flag),
-  perHour: optional(positive),
-  perDay: optional(positive),
-  burst: positive,
+  perHour: optional(count),
+  perDay: optional(count),
+  burst: count,
 })
 
-const window = object({ ...counts, limit: positive, periodMs: positive })
+const window = object({ ...named, limit: count, periodMs: positive })
 
 export const readTold = object({
   ops: optional(hourly),
@@ -76,6 +82,8 @@ export const readTold = object({
   exempt: optional(flag),
   enforced: optional(flag),
   builtinRoutes: optional(flag),
+  unlisted: optional(oneOf('charge', 'free')),
+  holdMs: optional(count),
   limits: optional(
     object({
       maxBatchWrites: optional(positive),
@@ -92,10 +100,8 @@ export const readTold = object({
     }),
   ),
   routes: byName(route),
-  moreRoutes: byName(route),
   buckets: byName(bucket),
   windows: byName(window),
-  moreWindows: byName(window),
 })
 
 export type Told = ReturnType<typeof readTold>

@@ -64,21 +64,14 @@ export class Bucket implements Counter {
     this.#charge(now, -arrived)
   }
 
-  /**
-   * Lowers it so that it holds at most `amount` at `until`. If the refusal named this bucket, the
-   * server's holds exactly that much then, and all that we counted before is replaced.
-   */
-  refuse({ now, until, amount, isNamed }: Parameters<Counter['refuse']>[0]): void {
+  /** The server's bucket holds exactly `amount` at `until`, which replaces all that we counted. */
+  refuse({ now, until, amount }: Parameters<Counter['refuse']>[0]): void {
     const { refill, period, burst } = this.#rate
-    const deficit = this.#advance(now)
-    const drained = Math.max(0, burst - amount) * period + (until - now) * refill
-    if (isNamed) {
-      this.#own = FULL
-      this.#pending = new ExpiryLog()
-      this.#recent = new ExpiryLog()
-    }
-    const scaled = isNamed ? drained : Math.max(deficit, drained - this.#pending.total * period)
+    const scaled = Math.max(0, burst - amount) * period + (until - now) * refill
     this.#arrived = { scaled, at: now }
+    this.#own = FULL
+    this.#pending = new ExpiryLog()
+    this.#recent = new ExpiryLog()
   }
 
   /** What was spent stays spent, unless the budget tells what remains. */
@@ -92,7 +85,9 @@ export class Bucket implements Counter {
     if (remaining !== undefined) {
       const told = Math.max(0, burst - remaining) * period
       const uncounted = Math.max(0, this.#recent.total - this.#pending.total) * period
-      deficit = Math.min(Math.max(deficit, told), told + uncounted)
+      // What remains is rounded down. If our own count explains it, that is the more exact.
+      const isExplained = isSame && deficit + (this.#pending.total + 1) * period > told
+      deficit = Math.min(isExplained ? deficit : Math.max(deficit, told), told + uncounted)
     }
     // The budget may count pending charges already. Counted twice, they must not make a debt.
     const most = Math.max(0, burst - this.#pending.total) * period

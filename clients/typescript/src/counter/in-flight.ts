@@ -1,6 +1,6 @@
 import type { Limit } from '../budget/budget.ts'
 import { MINUTE } from '../time.ts'
-import type { Counter, Finish } from './counter.ts'
+import { ANSWER_TIMEOUT, type Counter } from './counter.ts'
 
 /** How long after its last call a recovery is forgotten. */
 const RECOVERY_MEMORY = MINUTE
@@ -11,7 +11,16 @@ interface Recovery {
   serial: number
   allowed: number
   inFlight: number
+  lastSentAt: number
   lastActive: number
+}
+
+/** Counts the calls in flight as passed, or only so many of them. */
+function pass(recovery: Recovery, calls = recovery.inFlight): Recovery {
+  recovery.inFlight -= calls
+  recovery.serial = Math.max(0, recovery.serial - calls)
+  if (recovery.serial === 0) recovery.allowed += calls
+  return recovery
 }
 
 /**
@@ -19,7 +28,7 @@ interface Recovery {
  *
  * Such a refusal says when one call may pass, but not how many. So calls go one at a time until as
  * many have passed as were refused. From then on each call that passes allows one more in flight,
- * as in TCP's slow start.
+ * as in TCP's slow start. A call that is long unanswered counts as passed.
  */
 export class InFlight implements Counter {
   #cap: number
@@ -31,28 +40,36 @@ export class InFlight implements Counter {
   }
 
   readyAt(now: number): number {
-    const { inFlight = 0, allowed = Infinity } = this.#recovery ?? {}
-    return this.#count < this.#cap && inFlight < allowed ? now : Infinity
+    if (this.#count >= this.#cap) return Infinity
+    const recovery = this.#recovery
+    const isFull = recovery && recovery.inFlight >= recovery.allowed
+    return isFull ? recovery.lastSentAt + ANSWER_TIMEOUT : now
   }
 
-  spend(): Finish {
-    const recovery = this.#recovery
+  isEstimate(): boolean {
+    return true
+  }
+
+  spend(sentAt: number): (now: number) => void {
+    const last = this.#recovery
+    // The overdue calls keep the old object, so their ends are not counted again.
+    const recovery = last && last.inFlight >= last.allowed ? pass({ ...last }) : last
+    this.#recovery = recovery
     this.#count++
-    if (recovery) recovery.inFlight++
+    if (recovery) {
+      recovery.inFlight++
+      recovery.lastSentAt = sentAt
+    }
     return (now) => {
       this.#count--
-      if (!recovery) return
-      recovery.inFlight--
-      recovery.serial = Math.max(0, recovery.serial - 1)
-      if (recovery.serial === 0) recovery.allowed++
-      recovery.lastActive = Math.max(recovery.lastActive, now)
+      if (recovery) pass(recovery, 1).lastActive = Math.max(recovery.lastActive, now)
     }
   }
 
-  refuse({ until }: Parameters<Counter['refuse']>[0]): void {
+  refuse({ until }: { until: number }): void {
     const serial = (this.#recovery?.serial ?? 0) + 1
     const lastActive = Math.max(this.#recovery?.lastActive ?? 0, until)
-    this.#recovery = { serial, allowed: 1, inFlight: 0, lastActive }
+    this.#recovery = { serial, allowed: 1, inFlight: 0, lastSentAt: 0, lastActive }
   }
 
   update(_now: number, { rule }: Limit): void {

@@ -55,7 +55,10 @@ export class ExpiryLog {
 
   /** The sum of the amounts that expire after `moment`. */
   liveAt(moment: number): number {
-    return this.#entries.reduce((sum, it) => sum + (it.expiry > moment ? it.amount : 0), 0)
+    return this.#entries.reduce(
+      (sum, { expiry, amount }) => sum + (expiry > moment ? amount : 0),
+      0,
+    )
   }
 
   /** The moment from which the sum is at most `most`. */

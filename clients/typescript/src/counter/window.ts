@@ -7,7 +7,7 @@ type Figures = Extract<Rule, { kind: 'window' }>
 /** A sliding window log, in which each amount stays as long as the server might count it. */
 export class SlidingWindow implements Counter {
   #figures: Figures
-  readonly #margin: number
+  readonly #fullMargin: number
   readonly #log = new ExpiryLog()
   /** The expiry of this pacer's latest charge. */
   #lastExpiry = 0
@@ -23,7 +23,12 @@ export class SlidingWindow implements Counter {
 
   constructor(figures: Figures, margin: number) {
     this.#figures = figures
-    this.#margin = margin
+    this.#fullMargin = margin
+  }
+
+  /** A server that holds a call which comes a little early needs none. */
+  get #margin(): number {
+    return this.#figures.hold >= this.#fullMargin ? 0 : this.#fullMargin
   }
 
   get #span(): number {
@@ -52,18 +57,16 @@ export class SlidingWindow implements Counter {
     if (now < this.#spacedUntil) this.#nextAt = now + (span * amount) / this.#figures.limit
   }
 
-  /** A refusal that names no limit may come from behind the meter, which has counted the call. */
-  refund(_now: number, amount: number, namesALimit: boolean): void {
-    if (namesALimit) this.#log.remove(amount, this.#lastExpiry)
+  refund(_now: number, amount: number, sentAt?: number): void {
+    const span = this.#span + this.#margin
+    this.#log.remove(amount, sentAt === undefined ? this.#lastExpiry : sentAt + span)
   }
 
-  /** If the refusal named this window, its wait replaces our guess about the unexplained amount. */
-  refuse({ until, isNamed }: Parameters<Counter['refuse']>[0]): void {
+  /** The refusal's wait replaces our guess about the unexplained amount. */
+  refuse({ until }: { until: number }): void {
     this.#spacedUntil = Math.max(this.#spacedUntil, until + this.#span)
-    if (isNamed) {
-      this.#log.remove(this.#unexplained.amount, this.#unexplained.expiry)
-      this.#unexplained.amount = 0
-    }
+    this.#log.remove(this.#unexplained.amount, this.#unexplained.expiry)
+    this.#unexplained.amount = 0
   }
 
   /**

@@ -1,19 +1,31 @@
 import { type Budget, type Charge, counterKey, type Limit, type Rule } from '../budget/budget.ts'
 import { Bucket } from '../counter/bucket.ts'
 import type { Counter } from '../counter/counter.ts'
-import { HeaderLimit } from '../counter/headers.ts'
+import { Endpoint } from '../counter/endpoint.ts'
 import { InFlight } from '../counter/in-flight.ts'
 import { SharedBucket } from '../counter/shared.ts'
 import { SlidingWindow } from '../counter/window.ts'
 import { IdleMap } from '../idle-map.ts'
+import { SECOND } from '../time.ts'
 
 export interface CounterState {
   limit: Limit
   readonly counter: Counter
   /** The highest id among the calls that have spent it. */
   latestCall: number
-  /** The end of the wait that a refusal told. */
-  pausedUntil: number
+  /** The latest refusal: when it came, the end of its wait, and what its call would have spent. */
+  pause: { at: number; until: number; amount: number }
+}
+
+const NO_PAUSE = { at: 0, until: 0, amount: 0 }
+/** A budget that is told sooner than this after a refusal is not believed over the refusal. */
+const MIN_PAUSE = 30 * SECOND
+
+/** Whether a newer budget shows that the refusal which paused a counter no longer holds. */
+function isLifted({ pause, limit: old }: CounterState, limit: Limit, now: number): boolean {
+  if (pause.until <= now || limit.rule.kind === 'endpoint') return false
+  if (limit.remaining === undefined) return JSON.stringify(old.rule) !== JSON.stringify(limit.rule)
+  return now >= pause.at + MIN_PAUSE && limit.remaining >= pause.amount
 }
 
 function newCounter(rule: Rule, margin: number): Counter {
@@ -26,8 +38,8 @@ function newCounter(rule: Rule, margin: number): Counter {
       return new SlidingWindow(rule, margin)
     case 'inFlight':
       return new InFlight(rule.cap)
-    case 'headers':
-      return new HeaderLimit(rule.hasBudget)
+    case 'endpoint':
+      return new Endpoint(rule.hasBudget)
   }
 }
 
@@ -51,7 +63,7 @@ export class Counters {
     let state = this.get(key, now)
     if (!state) {
       const counter = newCounter(limit.rule, this.#margin)
-      this.#states.set(key, (state = { limit, counter, latestCall: 0, pausedUntil: 0 }))
+      this.#states.set(key, (state = { limit, counter, latestCall: 0, pause: NO_PAUSE }))
     }
     return state
   }
@@ -68,8 +80,8 @@ export class Counters {
     this.#states.sweep()
     for (const [key, state] of this.#states) {
       const limit = budget.limits.get(state.limit.id)
-      if (limit) state.counter.update?.(now, (state.limit = limit))
-      else this.#states.delete(key)
+      if (!limit || isLifted(state, limit, now)) this.#states.delete(key)
+      else state.counter.update?.(now, (state.limit = limit))
     }
     for (const limit of budget.limits.values()) {
       const key = counterKey(limit)
@@ -78,7 +90,7 @@ export class Counters {
     }
   }
 
-  #isIdle({ counter, pausedUntil }: CounterState): boolean {
-    return pausedUntil <= this.#now && counter.isIdle(this.#now)
+  #isIdle({ counter, pause }: CounterState): boolean {
+    return pause.until <= this.#now && counter.isIdle(this.#now)
   }
 }

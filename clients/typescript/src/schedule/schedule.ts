@@ -5,8 +5,8 @@
 // waits at the first counter that blocks it, and holds back only the calls that need that counter.
 // The first call at a counter sets a timer, and wakes the next call when it leaves.
 
-import { Budget, type Call, type Charge } from '../budget/budget.ts'
-import type { Finish } from '../counter/counter.ts'
+import { Budget, type Call, capacity, type Charge, type Limit } from '../budget/budget.ts'
+import type { RateLimit } from '../response.ts'
 import { Counters } from './counters.ts'
 import { type Caller, Queues } from './queues.ts'
 
@@ -20,11 +20,22 @@ const NO_BUDGET = new Budget({})
 
 /** Why a call must wait. It should ask again when it is woken, or at `until`. */
 export interface Blocked {
-  limit: string
+  limit: Limit
   until: number
   /** Whether the server may have room sooner. */
   isEstimate: boolean
 }
+
+/** What an answer tells. */
+export interface Answer {
+  /** As a limit's `counts` means it. A call that the meter refused is neither. */
+  outcome: 'successes' | 'failures' | undefined
+  /** The limits in its headers, tightest first, or `undefined` if it shows nothing of them. */
+  limits: RateLimit[] | undefined
+}
+
+/** Ends a call in flight. */
+export type Finish = (now: number, answer: Answer) => void
 
 interface Waiter {
   call: Call
@@ -69,9 +80,9 @@ export class Schedule {
       const { key, limit, amount } = blocker.charge
       this.#enqueue(caller, waiter, key, now)
       const state = this.#counters.get(key, now)
-      const isEstimate =
-        state && state.pausedUntil <= now && state.counter.isEstimate?.(now, amount)
-      return { limit: limit.name, until: blocker.until, isEstimate: !!isEstimate }
+      const mayEndSooner = limit.counts === 'failures' || state?.counter.isEstimate?.(now, amount)
+      const isEstimate = !!mayEndSooner && (state?.pause.until ?? 0) <= now
+      return { limit, until: blocker.until, isEstimate }
     } finally {
       this.#queues.wake(caller)
     }
@@ -98,30 +109,26 @@ export class Schedule {
     if (this.#dequeue(caller)) this.#queues.wake()
   }
 
-  /** Pauses the counter of `call` that a refusal named, or all of them if it named none. */
-  refused(call: Call, name: string | null, until: number, now: number): void {
+  /**
+   * Pauses the limit of `call` that a refusal named, and returns it. A refusal that names none of
+   * them is known to hold only for the call's endpoint, and the meter has not refused the call.
+   */
+  refused(call: Call, name: string | undefined, until: number, now: number): Limit | undefined {
     const charges = this.#budget.charges(call)
-    const named = charges.find(({ limit }) => limit.name === name)
-    const hasOtherLimits = charges.some(
-      ({ limit }) => !['in_flight', 'RateLimit'].includes(limit.id),
-    )
-    for (const charge of charges) {
+    const named = charges.find(({ limit }) => limit.rule.kind !== 'endpoint' && limit.name === name)
+    for (const charge of named ? charges : charges.slice(0, 1)) {
       const { key, limit, amount } = charge
       const state = this.#counters.getOrNew(charge, now)
       // The server counts a refused call against `calls`, and against nothing else.
-      if (limit.id !== 'calls') state.counter.refund?.(now, amount, !!named)
+      if (limit.id !== 'calls') state.counter.refund?.(now, amount)
       if (!named || named === charge) {
-        state.counter.refuse({ now, until, amount, isNamed: !!named })
-        // Every call spends the in-flight counter. Unless it has a cap, pausing it would hold back
-        // calls that share no limit with this one.
-        const isUncapped = limit.rule.kind === 'inFlight' && limit.rule.cap === Infinity
-        if (!isUncapped || named || !hasOtherLimits) {
-          state.pausedUntil = Math.max(state.pausedUntil, until)
-        }
+        state.counter.refuse({ now, until, amount })
+        state.pause = { at: now, until: Math.max(state.pause.until, until), amount }
       }
       this.#queues.markChanged(key)
     }
     this.#queues.wake()
+    return named?.limit
   }
 
   /** Changes the budget. The calls that wait get new charges, and keep their order. */
@@ -141,6 +148,7 @@ export class Schedule {
     const totals = new Map<string, Charge>()
     for (const [call, count] of work.filter(([, count]) => count > 0)) {
       for (const charge of this.#budget.checkedCharges(call)) {
+        if (charge.limit.counts === 'failures') continue
         const amount = (totals.get(charge.key)?.amount ?? 0) + count * charge.amount
         totals.set(charge.key, { ...charge, amount })
       }
@@ -153,8 +161,8 @@ export class Schedule {
     }
     let time = 0
     for (const total of totals.values()) {
-      const { counter, pausedUntil } = this.#counters.getOrNew(total, now)
-      time = Math.max(time, counter.timeFor?.(now, total.amount) ?? 0, pausedUntil - now)
+      const { counter, pause } = this.#counters.getOrNew(total, now)
+      time = Math.max(time, counter.timeFor?.(now, total.amount) ?? 0, pause.until - now)
     }
     return time
   }
@@ -170,27 +178,49 @@ export class Schedule {
       const first = this.#queues.first(charge.key)
       if (first && first.id < caller.id) return { charge, until: Infinity }
       const state = this.#counters.get(charge.key, now)
-      const until = state && Math.max(state.counter.readyAt(now, charge.amount), state.pausedUntil)
+      const until = state && Math.max(state.counter.readyAt(now, charge.amount), state.pause.until)
       if (until && until > now) return { charge, until }
     }
     return undefined
   }
 
   #spend(caller: Caller, charges: Charge[], sentAt: number): Finish {
-    const finishes = new Map<string, Finish>()
-    for (const charge of charges) {
+    const spent = charges.map((charge) => {
       const state = this.#counters.getOrNew(charge, sentAt)
       state.latestCall = Math.max(state.latestCall, caller.id)
-      const finish = state.counter.spend(sentAt, charge.amount)
-      if (finish) finishes.set(charge.key, finish)
-    }
-    return (now, told) => {
-      for (const [key, finish] of finishes) {
-        finish(now, told)
-        this.#queues.markChanged(key)
+      return { charge, counter: state.counter, finish: state.counter.spend(sentAt, charge.amount) }
+    })
+    return (now, { outcome, limits }) => {
+      const { told, tightest, callsLeft } = this.#sortOut(limits, charges, outcome)
+      for (const { charge, counter, finish } of spent) {
+        const { key, limit, amount } = charge
+        const isRefunded = !!outcome && limit.counts !== 'all' && limit.counts !== outcome
+        if (isRefunded) counter.refund?.(now, amount, sentAt)
+        const left = tightest && { amount: callsLeft * amount, isExact: charge === tightest }
+        finish?.(now, { told, left })
+        if (isRefunded || finish) this.#queues.markChanged(key)
       }
       this.#queues.wake()
     }
+  }
+
+  /**
+   * Tells apart the limits in an answer's headers. One with the name of one of the call's limits is
+   * the tightest of the budget. Any other is the endpoint's own, such as a PDS's behind the meter.
+   */
+  #sortOut(limits: RateLimit[] | undefined, charges: Charge[], outcome: Answer['outcome']) {
+    const chargeOf = ({ name }: RateLimit) =>
+      this.#budget.isOwn ? charges.find(({ limit }) => limit.name === name) : undefined
+    const ours = limits?.find(chargeOf)
+    const tightest = ours && chargeOf(ours)
+    // A limit of bytes is told in calls, and so is its size.
+    const scale = tightest && ours.limit ? capacity(tightest.limit) / ours.limit : 1
+    const callsLeft = tightest
+      ? Math.floor(ours.remaining * Math.min(1, scale / tightest.amount))
+      : 0
+    // A failure may have been answered before the server's limiter saw the request.
+    const none = limits && outcome === 'successes' ? null : undefined
+    return { told: limits?.find((limit) => !chargeOf(limit)) ?? none, tightest, callsLeft }
   }
 
   /** Has a call wait at the counter `key`. */

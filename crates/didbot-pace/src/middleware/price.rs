@@ -1,6 +1,6 @@
 //! Prices a request as the server will.
 
-use std::io;
+use std::{io, mem};
 
 use didbot_budget::{Budget, Call};
 use http::header::CONTENT_LENGTH;
@@ -9,8 +9,14 @@ use http_body_util::{BodyExt, Limited};
 use reqwest::Request;
 use reqwest_middleware::{Error, Result};
 use serde::Deserialize;
+use serde_json::Value;
 
-use crate::schedule::Charge;
+use super::account::CREDENTIALS;
+use crate::schedule::{Charge, is_own};
+
+/// The keys under which a login names its account.
+const LOGIN_KEYS: [&str; 3] = ["identifier", "username", "email"];
+const MAX_LOGIN_BYTES: usize = 4096;
 
 /// The call that `request` makes, or `None` if it is not metered. Like the server, this reads a
 /// streamed body first, up to its route's limit, if its price cannot be known otherwise.
@@ -19,8 +25,12 @@ pub(super) async fn price(budget: &Budget, request: &mut Request) -> Result<Opti
         return Ok(None);
     };
     let route = budget.policy().route(call.name());
+    // With no account, an unlisted write is free.
+    if route.is_unlisted() && !is_own(budget) {
+        return Ok(None);
+    }
     let declared =
-        request.headers().get(CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
+        request.headers().get(CONTENT_LENGTH).and_then(|text| text.to_str().ok()?.parse().ok());
     let (Some(max_bytes), Some(body)) = (route.max_bytes, request.body_mut()) else {
         return Ok(Some(call));
     };
@@ -48,16 +58,15 @@ pub(super) async fn price(budget: &Budget, request: &mut Request) -> Result<Opti
 ///
 /// A stock PDS counts all record writes together, in points: 3 for a create, 2 for an update and
 /// 1 for a delete. Any other request is 1 point, and is counted with the others to its endpoint.
-pub(super) fn header_charge(call: Option<&Call>, request: &Request) -> Charge {
+pub(super) fn endpoint_charge(call: Option<&Call>, request: &Request) -> Charge {
     let points = match call.map(Call::name) {
         Some("createRecord") => 3,
         Some("putRecord") => 2,
         Some("deleteRecord") => 1,
         Some("applyWrites") => batch_points(request).unwrap_or(1).max(1),
-        Some(route) => return Charge::for_headers(route, 1),
-        None => return Charge::for_headers(&endpoint(request), 1),
+        _ => return Charge::for_endpoint(&endpoint(request), 1),
     };
-    Charge::for_headers("record writes", points)
+    Charge::for_endpoint("record writes", points)
 }
 
 fn batch_points(request: &Request) -> Option<u64> {
@@ -80,10 +89,27 @@ fn batch_points(request: &Request) -> Option<u64> {
     Some(batch.writes.iter().map(points).sum())
 }
 
-/// The method and path of a request. A segment with a digit is taken for an id, and left out.
+/// A request's method and path without the ids in it, and the account that it logs in.
 fn endpoint(request: &Request) -> String {
-    let segments = request.url().path().split('/');
-    let segments =
-        segments.map(|it| if it.contains(|c: char| c.is_ascii_digit()) { "*" } else { it });
-    format!("{} {}", request.method(), Vec::from_iter(segments).join("/"))
+    let is_digit = |character: char| character.is_ascii_digit();
+    let mut previous = "";
+    let segments = request.url().path().split('/').map(|segment| {
+        let is_version = segment.strip_prefix('v').is_some_and(|rest| rest.starts_with(is_digit));
+        let is_method = mem::replace(&mut previous, segment) == "xrpc";
+        if segment.contains(is_digit) && !is_version && !is_method { "*" } else { segment }
+    });
+    let path = Vec::from_iter(segments).join("/");
+    format!("{} {path} {}", request.method(), login(request).unwrap_or_default())
+}
+
+/// Servers count logins for each account, which only the body names.
+fn login(request: &Request) -> Option<String> {
+    let has_credentials = CREDENTIALS.iter().any(|name| request.headers().contains_key(*name));
+    let body = request.body()?.as_bytes()?;
+    if has_credentials || body.len() > MAX_LOGIN_BYTES {
+        return None;
+    }
+    let fields = serde_json::from_slice(body)
+        .unwrap_or_else(|_| Value::from_iter(form_urlencoded::parse(body)));
+    LOGIN_KEYS.iter().find_map(|key| Some(fields.get(key)?.as_str()?.to_owned()))
 }

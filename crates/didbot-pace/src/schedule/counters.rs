@@ -3,22 +3,19 @@
 use std::{
     cmp::Reverse,
     collections::{BinaryHeap, HashMap},
-    mem,
+    hash::Hash,
 };
 
 use didbot_budget::{Budget, Micros};
 
-use super::{
-    charge::{Key, LimitId},
-    counter::Counter,
-};
-use crate::util::shrink;
+use super::{charge::Key, counter::Counter};
 
 #[derive(Debug, Default)]
 pub(super) struct Counters {
     counters: HashMap<Key, Counter>,
     /// Every counter's key, ordered by when to check next whether it is idle.
     checks: BinaryHeap<Reverse<(Micros, Key)>>,
+    made: u64,
 }
 
 impl Counters {
@@ -31,7 +28,8 @@ impl Counters {
         let rule = key.limit.rule(budget)?;
         Some(self.counters.entry(key.clone()).or_insert_with(|| {
             self.checks.push(Reverse((0, key.clone())));
-            Counter::new(rule)
+            self.made += 1;
+            Counter::new(rule, self.made)
         }))
     }
 
@@ -51,28 +49,39 @@ impl Counters {
 
     /// Carries what was spent over to a new budget, and applies what that says remains.
     pub(super) fn update(&mut self, now: Micros, margin: Micros, old: &Budget, new: &Budget) {
-        for (key, mut counter) in mem::take(self).counters {
-            if let Some(limit) = key.limit.translate(old, new)
-                && let Some(rule) = limit.rule(new)
-                && counter.update(now, margin, rule, limit.remaining(new))
+        self.remove_idle(now);
+        self.counters.retain(|Key { limit, .. }, counter| {
+            let (rule, remaining) = (limit.rule(new), limit.remaining(new));
+            !counter.is_lifted(now, remaining, limit.rule(old) != rule)
+                && rule.is_some_and(|rule| counter.update(now, margin, rule, remaining))
+        });
+        self.checks = self.counters.keys().map(|key| Reverse((0, key.clone()))).collect();
+        for limit in new.policy().limits() {
+            let (key, remaining) = (Key::unscoped(limit), new.remaining(limit));
+            if remaining.is_some()
+                && !self.counters.contains_key(&key)
+                && let Some((counter, rule)) = self.get_or_new(&key, new).zip(key.limit.rule(new))
             {
-                let key = Key { limit, ..key };
-                self.checks.push(Reverse((0, key.clone())));
-                self.counters.insert(key, counter);
+                counter.update(now, margin, rule, remaining);
             }
         }
-        for limit in LimitId::with_remaining(new) {
-            let key = Key::unscoped(limit);
-            if !self.counters.contains_key(&key)
-                && let Some((counter, rule)) = self.get_or_new(&key, new).zip(limit.rule(new))
-            {
-                counter.update(now, margin, rule, limit.remaining(new));
-            }
-        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.counters.is_empty()
     }
 
     #[cfg(test)]
     pub(super) fn capacity(&self) -> usize {
         self.counters.capacity() + self.checks.capacity()
     }
+}
+
+/// Frees the memory of a map that is mostly empty, and says whether it did.
+pub(super) fn shrink<K: Eq + Hash, V>(map: &mut HashMap<K, V>) -> bool {
+    let is_sparse = map.capacity() > 64.max(8 * map.len());
+    if is_sparse {
+        map.shrink_to(2 * map.len());
+    }
+    is_sparse
 }

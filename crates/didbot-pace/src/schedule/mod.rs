@@ -11,7 +11,6 @@ mod counters;
 mod queues;
 #[cfg(test)]
 mod tests;
-mod waiter;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -19,15 +18,23 @@ use std::{
     task::Waker,
 };
 
-pub(crate) use charge::{CallId, Charge, checked_charges};
-pub(crate) use counter::RateLimit;
-use didbot_budget::{Budget, Call, Micros};
+use didbot_budget::{BYTES, Budget, Call, Counts, Micros, OPS, Outcome};
 
+#[cfg_attr(
+    not(feature = "reqwest"),
+    allow(unused_imports, reason = "the middleware needs some")
+)]
+pub(crate) use self::{
+    charge::{
+        CallId, Charge, Demand, ENDPOINT, Rule, checked_charges, is_default, is_metered, is_own,
+    },
+    counter::{ANSWER_TIMEOUT, RateLimit},
+};
 use self::{
-    charge::{Key, LimitId, Rule, charges},
+    charge::{Key, LimitId, charges},
+    counter::{Ending, Left, Ticket},
     counters::Counters,
-    queues::Queues,
-    waiter::Waiter,
+    queues::{Queues, Waiter},
 };
 use crate::error::PaceError;
 
@@ -35,17 +42,34 @@ use crate::error::PaceError;
 pub(crate) enum Decision {
     /// Its charges are spent. Pass the receipt to [`Schedule::finish`] when it is answered.
     Send(Receipt),
-    /// It should ask again when it is woken, or at `until` if that is known.
-    Wait {
-        until: Option<Micros>,
-        /// Whether the server may have room sooner.
-        is_estimate: bool,
-    },
+    Wait(Blocked),
 }
 
-/// The charges of a call in flight whose counters must hear of its end, each with its version.
-#[derive(Debug, Default)]
-pub(crate) struct Receipt(Vec<(Charge, u64)>);
+/// Why a call must wait. It should ask again when it is woken, or at `until` if that is known.
+#[derive(Debug)]
+pub(crate) struct Blocked {
+    pub(crate) until: Option<Micros>,
+    /// Whether the server may have room sooner.
+    pub(crate) is_estimate: bool,
+    /// Whether it waits for a limit of the budget, and not for its endpoint's.
+    pub(crate) is_of_budget: bool,
+}
+
+/// What a call in flight has spent.
+#[derive(Debug)]
+pub(crate) struct Receipt {
+    sent_at: Micros,
+    spent: Vec<(Charge, Ticket)>,
+}
+
+/// What an answer tells.
+#[derive(Debug)]
+pub(crate) struct Answer {
+    /// A call that the meter refused has none.
+    pub(crate) outcome: Option<Outcome>,
+    /// The limits in its headers, tightest first, or `None` if it shows nothing of them.
+    pub(crate) limits: Option<Vec<RateLimit>>,
+}
 
 #[derive(Debug)]
 pub(crate) struct Schedule {
@@ -60,9 +84,16 @@ pub(crate) struct Schedule {
 
 impl Schedule {
     pub(crate) fn new(budget: Budget, margin: Micros, now: Micros) -> Self {
-        let (mut counters, queues, waiters, to_wake): (Counters, _, _, _) = Default::default();
+        let mut counters = Counters::default();
         counters.update(now, margin, &budget, &budget);
-        Self { budget, margin, counters, queues, waiters, to_wake }
+        Self {
+            budget,
+            margin,
+            counters,
+            queues: Queues::default(),
+            waiters: BTreeMap::new(),
+            to_wake: Vec::new(),
+        }
     }
 
     pub(crate) fn budget(&self) -> &Budget {
@@ -74,23 +105,26 @@ impl Schedule {
     pub(crate) fn ask(
         &mut self,
         id: CallId,
-        call: &Call,
-        headers: Option<&Charge>,
+        demand: Demand<'_>,
         waker: &Waker,
         now: Micros,
     ) -> Result<Decision, PaceError> {
         self.counters.remove_idle(now);
-        let known = self.dequeue(id).filter(|waiter| waiter.call == *call);
-        let waiter = known.map_or_else(|| Waiter::new(&self.budget, call, headers, waker), Ok);
+        let known = self.dequeue(id).filter(|waiter| waiter.call.as_ref() == demand.call);
+        let waiter = known.map_or_else(|| Waiter::new(&self.budget, demand, waker), Ok);
         let decision = waiter.map(|mut waiter| {
             let Some((index, until)) = self.first_blocker(id, &waiter.charges, now) else {
                 return Decision::Send(self.spend(id, waiter.charges, now));
             };
             let Charge { key, amount } = &waiter.charges[index];
-            let is_estimate = self.counters.get(key).is_some_and(|it| it.is_estimate(now, *amount));
+            let gives_back = key.limit.counts(&self.budget) == Counts::Failures;
+            let counter = self.counters.get(key);
+            let is_estimate =
+                counter.is_some_and(|counter| counter.is_estimate(now, *amount, gives_back));
+            let is_of_budget = key.limit != LimitId::Endpoint;
             waiter.waker.clone_from(waker);
             self.enqueue(id, waiter, index);
-            Decision::Wait { until, is_estimate }
+            Decision::Wait(Blocked { until, is_estimate, is_of_budget })
         });
         self.collect_wakers(Some(id));
         decision
@@ -101,12 +135,11 @@ impl Schedule {
     pub(crate) fn reserve(
         &mut self,
         id: CallId,
-        call: &Call,
-        headers: Option<&Charge>,
+        demand: Demand<'_>,
         waker: &Waker,
         now: Micros,
     ) -> bool {
-        let Ok(waiter) = Waiter::new(&self.budget, call, headers, waker) else { return false };
+        let Ok(waiter) = Waiter::new(&self.budget, demand, waker) else { return false };
         let blocker = self.first_blocker(id, &waiter.charges, now);
         self.enqueue(id, waiter, blocker.map_or(0, |(index, _)| index));
         true
@@ -124,58 +157,87 @@ impl Schedule {
         self.collect_wakers(None);
     }
 
-    /// Takes what the answer to a call in flight told in its headers.
-    pub(crate) fn answer(&mut self, receipt: &Receipt, told: Option<RateLimit>, now: Micros) {
-        for (Charge { key, amount }, version) in &receipt.0 {
-            if let Some(counter) = self.counters.get(key) {
-                counter.answer(now, *amount, *version, told);
-            }
-        }
-    }
-
     /// Ends a call in flight.
-    pub(crate) fn finish(&mut self, receipt: Receipt, now: Micros) {
-        for (Charge { key, amount }, version) in receipt.0 {
-            if let Some(counter) = self.counters.get(&key) {
-                counter.finish(now, amount, version);
+    ///
+    /// Headers that name one of its limits tell the tightest of the budget. Any others tell the
+    /// endpoint's own limit, such as that of a PDS behind the meter.
+    pub(crate) fn finish(&mut self, receipt: &Receipt, answer: &Answer, now: Micros) {
+        let (budget, limits) = (&self.budget, answer.limits.as_deref());
+        let charge_of = |told: &RateLimit| {
+            let name = told.name.as_deref().filter(|_| is_own(budget))?;
+            let mut charges = receipt.spent.iter().map(|(charge, _)| charge);
+            charges.find(|charge| charge.key.limit.name(budget) == name)
+        };
+        let tightest = limits.unwrap_or_default().iter().find_map(|told| {
+            let charge = charge_of(told)?;
+            Some((charge, calls_left(budget, charge, told)))
+        });
+        let other = limits.map(|limits| limits.iter().find(|told| charge_of(told).is_none()));
+        // A failure may have been answered before the server's limiter saw the request.
+        let told =
+            other.filter(|other| other.is_some() || answer.outcome == Some(Outcome::Success));
+
+        for (charge @ Charge { key, amount }, ticket) in &receipt.spent {
+            let counter = self.counters.get(key).filter(|counter| counter.serial == ticket.counter);
+            let Some(counter) = counter else { continue };
+            let counts = key.limit.counts(budget);
+            let is_refunded = answer.outcome.is_some_and(|outcome| !counts.includes(outcome));
+            if is_refunded {
+                counter.refund(now, self.margin, *amount, Some(receipt.sent_at));
             }
-            self.queues.mark_changed(key);
+            let left = tightest.map(|(tightest, calls)| Left {
+                amount: calls.saturating_mul(*amount),
+                is_exact: charge == tightest,
+            });
+            if counter.finish(now, *amount, *ticket, Ending { told, left }) || is_refunded {
+                self.queues.mark_changed(key.clone());
+            }
         }
         self.collect_wakers(None);
     }
 
-    /// Pauses the counter of `call` that a refusal named, or all of them if it named none.
+    /// Pauses the limit of the call that a refusal named, and returns how that one is counted.
+    ///
+    /// A refusal that names none of them is known to hold only for the call's endpoint. If the call
+    /// has no endpoint, all of its limits are paused.
     pub(crate) fn refused(
         &mut self,
-        call: &Call,
-        headers: Option<&Charge>,
+        demand: Demand<'_>,
         limit: Option<&str>,
         wait: Micros,
         now: Micros,
-    ) {
+    ) -> Option<Rule> {
         let budget = &self.budget;
-        let charges = charges(budget, call, headers);
-        let named = charges.iter().find(|it| Some(it.key.limit.name(budget)) == limit);
-        let has_other_limits =
-            charges.iter().any(|it| !matches!(it.key.limit, LimitId::InFlight | LimitId::Headers));
-        for charge @ Charge { key, amount } in &charges {
-            let Some(counter) = self.counters.get_or_new(key, budget) else { continue };
-            // The server counts a refused call against `calls`, and against nothing else.
-            if key.limit != LimitId::Calls {
-                counter.refund(now, *amount, named.is_some());
+        let mut charges = charges(budget, demand);
+        let is_named = |id: LimitId| id != LimitId::Endpoint && Some(id.name(budget)) == limit;
+        let named = charges.iter().map(|charge| charge.key.limit).find(|&id| is_named(id));
+        if named.is_none() && demand.endpoint.is_some() {
+            charges.truncate(1);
+        }
+        for Charge { key, amount } in &charges {
+            let Some((counter, rule)) =
+                self.counters.get_or_new(key, budget).zip(key.limit.rule(budget))
+            else {
+                continue;
+            };
+            // The server counts a refused call against `calls`, and against nothing else. But a
+            // refusal with no name may come from behind the meter, whose windows have counted it.
+            if key.limit != LimitId::Calls && (named.is_some() || matches!(rule, Rule::Bucket(_))) {
+                counter.refund(now, self.margin, *amount, None);
             }
-            if named.is_none_or(|named| named == charge) {
+            if named.is_none_or(|named| named == key.limit) {
                 counter.refuse(now, now + wait, *amount, named.is_some());
                 // Every call spends the in-flight counter. Unless it has a cap, pausing it would
                 // hold back calls that share no limit with this one.
-                let is_uncapped = matches!(key.limit.rule(budget), Some(Rule::InFlight(None)));
-                if !is_uncapped || named.is_some() || !has_other_limits {
-                    counter.pause(now + wait);
+                if rule != Rule::InFlight(None) || named.is_some() || charges.len() == 1 {
+                    counter.pause(now, now + wait, *amount);
                 }
             }
             self.queues.mark_changed(key.clone());
         }
+        let rule = named.and_then(|named| named.rule(budget));
         self.collect_wakers(None);
+        rule
     }
 
     /// Changes the budget. The calls that wait get new charges, and keep their order.
@@ -184,7 +246,7 @@ impl Schedule {
         self.budget = budget;
         self.queues = Queues::default();
         for (id, old) in mem::take(&mut self.waiters) {
-            if !self.reserve(id, &old.call, old.headers.as_ref(), &old.waker, now) {
+            if !self.reserve(id, old.demand(), &old.waker, now) {
                 // It gets the error when it asks again.
                 self.to_wake.push(old.waker);
             }
@@ -195,8 +257,9 @@ impl Schedule {
 
     /// The least time in which the ops and bytes buckets can pay this much.
     pub(crate) fn estimate(&mut self, ops: u64, bytes: u64, now: Micros) -> Micros {
-        let ops = self.time_for(&Key::unscoped(LimitId::Ops), ops, now);
-        ops.max(self.time_for(&Key::unscoped(LimitId::Bytes), bytes, now))
+        let [ops_key, bytes_key] =
+            [OPS, BYTES].map(|index| Key::unscoped(&self.budget.policy().limits()[index]));
+        self.time_for(&ops_key, ops, now).max(self.time_for(&bytes_key, bytes, now))
     }
 
     /// The least time in which every limit can admit these calls.
@@ -207,12 +270,19 @@ impl Schedule {
     ) -> Result<Micros, PaceError> {
         let mut totals = HashMap::<Key, u64>::new();
         for call in calls {
-            for Charge { key, amount } in checked_charges(&self.budget, call, None)? {
+            for Charge { key, amount } in checked_charges(&self.budget, Demand::of(call))? {
                 let total = totals.entry(key).or_default();
                 *total = total.saturating_add(amount);
             }
         }
+        totals.retain(|key, _| key.limit.counts(&self.budget) != Counts::Failures);
         Ok(totals.iter().map(|(key, total)| self.time_for(key, *total, now)).max().unwrap_or(0))
+    }
+
+    /// Whether nothing that was spent still counts.
+    pub(crate) fn is_idle(&mut self, now: Micros) -> bool {
+        self.counters.remove_idle(now);
+        self.counters.is_empty()
     }
 
     fn time_for(&mut self, key: &Key, amount: u64, now: Micros) -> Micros {
@@ -239,9 +309,10 @@ impl Schedule {
     fn spend(&mut self, id: CallId, charges: Vec<Charge>, now: Micros) -> Receipt {
         let spend = |charge: Charge| {
             let counter = self.counters.get_or_new(&charge.key, &self.budget)?;
-            counter.spend(id, charge.amount, now, self.margin).map(|version| (charge, version))
+            let ticket = counter.spend(id, charge.amount, now, self.margin);
+            Some((charge, ticket))
         };
-        Receipt(charges.into_iter().filter_map(spend).collect())
+        Receipt { sent_at: now, spent: charges.into_iter().filter_map(spend).collect() }
     }
 
     /// Has a call wait at the counter of its charge at `index`.
@@ -261,4 +332,13 @@ impl Schedule {
         let others = self.queues.take_calls_to_wake().filter(|&id| Some(id) != asking);
         self.to_wake.extend(others.filter_map(|id| Some(self.waiters.get(&id)?.waker.clone())));
     }
+}
+
+/// How many more calls that make `charge` its limit has room for, by what headers `told` of it.
+fn calls_left(budget: &Budget, charge: &Charge, told: &RateLimit) -> u64 {
+    // A limit of bytes is told in calls, and so is its size.
+    let size = charge.key.limit.listed(budget).map(|limit| limit.figures.capacity());
+    let (size, told_size) = size.zip(told.limit.filter(|&limit| limit > 0)).unwrap_or((1, 1));
+    let left = u128::from(told.remaining) * u128::from(size) / u128::from(told_size);
+    (left / u128::from(charge.amount)).min(told.remaining.into()) as u64
 }

@@ -36,19 +36,22 @@ impl Run {
             let mut due = mem::take(&mut *run.due.lock().unwrap());
             if due.is_empty() {
                 run.now = *run.timers.values().min().expect("someone keeps a timer");
-                due.extend(run.timers.iter().filter(|it| *it.1 == run.now).map(|it| *it.0));
+                due.extend(
+                    run.timers.iter().filter(|(_, at)| **at == run.now).map(|(task, _)| *task),
+                );
             }
             for task in due {
                 let Some(call) = left.get(&task) else { continue };
                 let waker = Arc::new(Task(task, run.due.clone())).into();
                 run.asks += 1;
                 run.timers.remove(&task);
-                match schedule.ask(CallId(task as u64), call, None, &waker, run.now).unwrap() {
+                match schedule.ask(CallId(task as u64), Demand::of(call), &waker, run.now).unwrap()
+                {
                     Decision::Send(receipt) => {
                         left.remove(&task);
-                        schedule.finish(receipt, run.now);
+                        schedule.finish(&receipt, &Answer { outcome: None, limits: None }, run.now);
                     }
-                    Decision::Wait { until, .. } => {
+                    Decision::Wait(Blocked { until, .. }) => {
                         run.timers.extend(until.map(|until| (task, until)))
                     }
                 }
@@ -96,7 +99,7 @@ fn memory_is_given_back_once_scopes_are_idle() {
     assert!(schedule.counters.capacity() >= 1_000);
 
     let (call, later) = (&lines(1, |n| n)[0], run.now + SECOND);
-    let decision = schedule.ask(CallId(2_000), call, None, Waker::noop(), later);
+    let decision = schedule.ask(CallId(2_000), Demand::of(call), Waker::noop(), later);
     assert!(matches!(decision, Ok(Decision::Send(_))));
     assert!(schedule.waiters.is_empty());
     assert!(schedule.counters.capacity() + schedule.queues.capacity() < 200);

@@ -25,7 +25,7 @@ async fn a_call_that_can_never_fit_is_an_error() {
     told["limits"] = json!({"maxBodyBytes": 50});
     let pacer = pacer(told);
     let error = pacer.slot(&write(11)).await.unwrap_err();
-    assert_eq!(error.to_string(), "the call is 11 ops, and the most that can be admitted is 10");
+    assert_eq!(error.to_string(), "the call is 11 ops, and the limit `ops` admits at most 10");
     assert_eq!(pacer.slot(&write(1).with_bytes(51)).await.unwrap_err().limit(), "bytes");
     assert_eq!(wait(&pacer, &write(10)).await, 0);
 }

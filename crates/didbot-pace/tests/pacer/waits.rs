@@ -31,7 +31,7 @@ async fn a_wait_that_is_certain_to_pass_the_bound_fails_at_once_and_holds_nobody
 async fn a_wait_of_unknown_length_fails_at_the_bound() {
     let pacer = pacer(json!({"calls": {"inFlight": 1}})).with_max_wait(FIVE_SECONDS);
     let (call, _slot) = (write(1), pacer.slot(&write(1)).await.unwrap());
-    assert_eq!(join_all([&call; 2].map(|it| failure(&pacer, it))).await, [(5_000, None); 2]);
+    assert_eq!(join_all([&call; 2].map(|call| failure(&pacer, call))).await, [(5_000, None); 2]);
 }
 
 #[tokio::test(start_paused = true)]

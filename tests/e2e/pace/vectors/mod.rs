@@ -4,6 +4,7 @@
 //! pacer sends each request and fetches the budget. `UPDATE_VECTORS=1` rewrites the file.
 
 mod cases;
+mod rule;
 mod script;
 
 use std::{
@@ -11,7 +12,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use axum::http::{self, Extensions};
+use axum::http::Extensions;
 use didbot_pace::{PaceError, PaceMiddleware};
 use futures_util::future::join_all;
 use reqwest_middleware::{ClientBuilder, Error, Middleware, Next};
@@ -57,12 +58,8 @@ impl Middleware for ScriptedServer {
         _: &mut Extensions,
         _: Next<'_>,
     ) -> reqwest_middleware::Result<reqwest::Response> {
-        let (Answer { status, headers, after }, body) = self.answer(&request);
-        sleep(after).await;
-        let response = http::Response::builder().status(status);
-        let response =
-            headers.into_iter().fold(response, |it, (name, value)| it.header(name, value));
-        Ok(response.body(body).unwrap().into())
+        let (answer, body) = self.answer(&request);
+        Ok(answer.give(&request, body).await)
     }
 }
 
@@ -78,7 +75,10 @@ async fn run(case: Case) -> Case {
     join_all(requests.into_iter().enumerate().map(async |(index, script)| {
         sleep(script.at).await;
         let url = format!("http://127.0.0.1{}", script.path);
-        let request = client.request(script.method.parse().unwrap(), url);
+        let mut request = client.request(script.method.parse().unwrap(), url);
+        for (name, value) in script.headers {
+            request = request.header(name, value);
+        }
         let result = match request.header("x-index", index).body(script.body).send().await {
             Ok(response) => json!(response.status().as_u16()),
             Err(Error::Middleware(error)) => json!(error.downcast::<PaceError>().unwrap().limit()),

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use reqwest::ResponseBuilderExt;
 use serde::Serialize;
 use serde_json::{Value, json};
+
+use crate::pace::sleep;
 
 /// How long the server takes to answer, unless an answer says otherwise.
 pub const ANSWER_MS: u64 = 10;
@@ -40,6 +43,8 @@ pub struct Request {
     pub result: Value,
     pub method: &'static str,
     pub path: String,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub headers: BTreeMap<&'static str, String>,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub body: String,
     /// The answer to each sending. After these comes a 200 with no headers.
@@ -51,6 +56,9 @@ pub struct Request {
 pub struct Answer {
     pub status: u16,
     pub after: u64,
+    /// Whether the client gets it only after it has followed a redirect.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub redirected: bool,
     pub headers: BTreeMap<&'static str, String>,
 }
 
@@ -65,6 +73,7 @@ impl Case {
     }
 
     pub fn budget_from(mut self, from: u64, budget: Value) -> Self {
+        serde_json::from_value::<didbot_pace::Budget>(budget.clone()).unwrap();
         self.budgets.push(ToldBudget { from, budget });
         self
     }
@@ -99,6 +108,11 @@ impl Request {
         Self { at, ..self }
     }
 
+    pub fn by(mut self, token: &str) -> Self {
+        self.headers.insert("authorization", format!("Bearer {token}"));
+        self
+    }
+
     pub fn answer(mut self, answer: Answer) -> Self {
         self.answers.push(answer);
         self
@@ -111,7 +125,7 @@ impl Request {
 
 impl Answer {
     pub fn new(status: u16) -> Self {
-        Self { status, after: ANSWER_MS, headers: BTreeMap::new() }
+        Self { status, after: ANSWER_MS, redirected: false, headers: BTreeMap::new() }
     }
 
     pub fn with(mut self, name: &'static str, value: impl ToString) -> Self {
@@ -121,5 +135,20 @@ impl Answer {
 
     pub fn after(self, after: u64) -> Self {
         Self { after, ..self }
+    }
+
+    pub fn redirected(self) -> Self {
+        Self { redirected: true, ..self }
+    }
+
+    /// Answers `request` when the time has come.
+    pub async fn give(self, request: &reqwest::Request, body: String) -> reqwest::Response {
+        sleep(self.after).await;
+        let url = request.url().join(if self.redirected { "/elsewhere" } else { "" }).unwrap();
+        let mut response = http::Response::builder().status(self.status).url(url);
+        for (name, value) in self.headers {
+            response = response.header(name, value);
+        }
+        response.body(body).unwrap().into()
     }
 }

@@ -27,8 +27,14 @@ pub(super) struct RemoteBucket {
 
 impl RemoteBucket {
     pub(super) fn new(rate: Rate) -> Self {
-        let (arrived, own, pending, pending_total, recent) = Default::default();
-        Self { rate, arrived, own, pending, pending_total, recent }
+        Self {
+            rate,
+            arrived: Bucket::default(),
+            own: Bucket::default(),
+            pending: VecDeque::new(),
+            pending_total: 0,
+            recent: VecDeque::new(),
+        }
     }
 
     /// Applies the charges that have arrived by `now`, and returns the deficit of `arrived`.
@@ -100,7 +106,8 @@ impl RemoteBucket {
     /// Takes new figures. What was spent stays spent, unless the budget tells what remains.
     pub(super) fn update(&mut self, now: Micros, rate: Rate, remaining: Option<u64>) {
         let mut deficit = self.advance(now);
-        if rate == self.rate && remaining.is_none() {
+        let is_same = rate == self.rate;
+        if is_same && remaining.is_none() {
             return;
         }
         if rate.period != self.rate.period {
@@ -111,7 +118,10 @@ impl RemoteBucket {
         if let Some(remaining) = remaining {
             let told = rate.scaled(rate.burst.saturating_sub(remaining));
             let recent: u128 = self.recent.iter().map(|&(_, amount)| rate.scaled(amount)).sum();
-            deficit = deficit.clamp(told, told + recent.saturating_sub(pending));
+            // What remains is rounded down. If our own count explains it, that is the more exact.
+            let is_explained = is_same && deficit + pending + rate.scaled(1) > told;
+            let least = if is_explained { 0 } else { told };
+            deficit = deficit.clamp(least, told + recent.saturating_sub(pending));
         }
         // The budget may count pending charges already. Counted twice, they must not make a debt.
         let max_deficit = rate.scaled(rate.burst).saturating_sub(pending);

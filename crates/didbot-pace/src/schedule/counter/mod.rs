@@ -1,26 +1,56 @@
 //! A counter: what has been spent of one limit, for one scope value.
 
 mod bucket;
-mod headers;
+mod endpoint;
 mod in_flight;
 mod shared;
 mod window;
 
-use didbot_budget::Micros;
-pub(crate) use headers::RateLimit;
+use didbot_budget::{Micros, SECOND};
 
+pub(super) use self::shared::Left;
 use self::{
-    bucket::RemoteBucket, headers::HeaderLimit, in_flight::InFlight, shared::SharedBucket,
+    bucket::RemoteBucket, endpoint::Endpoint, in_flight::InFlight, shared::SharedBucket,
     window::RemoteWindow,
 };
+pub(crate) use self::{endpoint::RateLimit, in_flight::ANSWER_TIMEOUT};
 use super::charge::{CallId, Rule};
+
+/// A budget that is told sooner than this after a refusal is not believed over the refusal.
+const MIN_PAUSE: Micros = 30 * SECOND;
+
+/// The latest refusal: when it came, the end of its wait, and what its call would have spent.
+#[derive(Debug, Default)]
+struct Pause {
+    at: Micros,
+    until: Micros,
+    amount: u64,
+}
+
+/// What a counter needs in order to know a call again when it ends.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ticket {
+    /// The [`Counter::serial`] of the counter that the call spent.
+    pub(super) counter: u64,
+    call: u64,
+    version: u64,
+}
+
+/// What the end of a call tells one of its counters.
+#[derive(Clone, Copy)]
+pub(super) struct Ending<'a> {
+    /// Whether the answer shows which limit outside the budget there is, if any, and that limit.
+    pub(super) told: Option<Option<&'a RateLimit>>,
+    pub(super) left: Option<Left>,
+}
 
 #[derive(Debug)]
 pub(super) struct Counter {
+    /// Tells it from an earlier counter with the same key.
+    pub(super) serial: u64,
     /// The highest id among the calls that have spent it.
     pub(super) latest_call: CallId,
-    /// The end of the wait that a refusal told.
-    paused_until: Micros,
+    pause: Pause,
     state: State,
 }
 
@@ -30,20 +60,21 @@ enum State {
     Shared(SharedBucket),
     Window(RemoteWindow),
     InFlight(InFlight),
-    Headers(HeaderLimit),
+    Endpoint(Endpoint),
 }
 
 impl Counter {
     /// A counter of which nothing has been spent.
-    pub(super) fn new(rule: Rule) -> Self {
+    pub(super) fn new(rule: Rule, serial: u64) -> Self {
         let state = match rule {
             Rule::Bucket(rate) => State::Bucket(RemoteBucket::new(rate)),
             Rule::Shared(rate) => State::Shared(SharedBucket::new(rate)),
             Rule::Window { .. } => State::Window(RemoteWindow::default()),
             Rule::InFlight(_) => State::InFlight(InFlight::default()),
-            Rule::Headers { has_budget } => State::Headers(HeaderLimit::new(has_budget)),
+            Rule::Endpoint { has_budget } => State::Endpoint(Endpoint::new(has_budget)),
         };
-        let mut counter = Self { latest_call: CallId::default(), paused_until: 0, state };
+        let mut counter =
+            Self { serial, latest_call: CallId::default(), pause: Pause::default(), state };
         counter.update(0, 0, rule, None);
         counter
     }
@@ -55,21 +86,22 @@ impl Counter {
             State::Bucket(bucket) => bucket.ready_at(now, amount),
             State::Shared(shared) => shared.ready_at(now, amount),
             State::Window(window) => window.ready_at(now, amount),
-            State::InFlight(in_flight) => in_flight.has_room().then_some(now)?,
-            State::Headers(headers) => headers.ready_at(now, amount)?,
+            State::InFlight(in_flight) => in_flight.ready_at(now)?,
+            State::Endpoint(endpoint) => endpoint.ready_at(now, amount)?,
         };
-        Some(at.max(self.paused_until))
+        Some(at.max(self.pause.until))
     }
 
-    /// Whether the server may have room for `amount` sooner than [`Self::ready_at`] says.
-    pub(super) fn is_estimate(&self, now: Micros, amount: u64) -> bool {
+    /// Whether the server may have room for `amount` sooner than [`Self::ready_at`] says. It may if
+    /// the limit `gives_back` what calls in flight have spent.
+    pub(super) fn is_estimate(&self, now: Micros, amount: u64, gives_back: bool) -> bool {
         let is_estimate = match &self.state {
-            State::Bucket(_) | State::InFlight(_) => false,
-            State::Shared(_) => true,
+            State::Bucket(_) => false,
+            State::Shared(_) | State::InFlight(_) => true,
             State::Window(window) => window.is_estimate(now, amount),
-            State::Headers(headers) => headers.is_estimate(),
+            State::Endpoint(endpoint) => endpoint.is_estimate(),
         };
-        is_estimate && self.paused_until <= now
+        (is_estimate || gives_back) && self.pause.until <= now
     }
 
     /// The least time in which it can admit `amount`, which may be more than its burst or limit.
@@ -79,66 +111,77 @@ impl Counter {
             State::Bucket(bucket) => bucket.time_for(now, amount),
             State::Shared(shared) => shared.ready_at(now, amount) - now,
             State::Window(window) => window.time_for(now, amount),
-            State::InFlight(_) | State::Headers(_) => 0,
+            State::InFlight(_) | State::Endpoint(_) => 0,
         };
-        time.max(self.paused_until.saturating_sub(now))
+        time.max(self.pause.until.saturating_sub(now))
     }
 
-    /// Charges a call that is sent `now` and arrives within `margin`. If this counter must hear of
-    /// the call's end, it returns the version to pass to [`Self::answer`] and [`Self::finish`].
-    pub(super) fn spend(
-        &mut self,
-        id: CallId,
-        amount: u64,
-        now: Micros,
-        margin: Micros,
-    ) -> Option<u64> {
+    /// Charges a call that is sent `now` and arrives within `margin`.
+    pub(super) fn spend(&mut self, id: CallId, amount: u64, now: Micros, margin: Micros) -> Ticket {
         self.latest_call = self.latest_call.max(id);
+        let mut ticket = Ticket { counter: self.serial, call: 0, version: 0 };
         match &mut self.state {
             State::Bucket(bucket) => bucket.spend(now, margin, amount),
             State::Shared(shared) => shared.spend(now, margin, amount),
             State::Window(window) => window.spend(now, margin, amount),
-            State::InFlight(in_flight) => return Some(in_flight.start()),
-            State::Headers(headers) => return Some(headers.start(now, amount)),
+            State::InFlight(in_flight) => ticket.version = in_flight.start(now),
+            State::Endpoint(endpoint) => {
+                (ticket.call, ticket.version) = endpoint.start(now, amount)
+            }
         }
-        None
+        ticket
     }
 
-    /// Takes what the answer to a call told in its headers.
-    pub(super) fn answer(
+    /// Ends a call that was in flight, and says whether that may have made room.
+    pub(super) fn finish(
         &mut self,
         now: Micros,
         amount: u64,
-        version: u64,
-        told: Option<RateLimit>,
-    ) {
-        if let State::Headers(headers) = &mut self.state {
-            headers.answer(now, amount, version, told);
-        }
-    }
-
-    /// Ends a call that was in flight.
-    pub(super) fn finish(&mut self, now: Micros, amount: u64, version: u64) {
+        ticket: Ticket,
+        ending: Ending<'_>,
+    ) -> bool {
         match &mut self.state {
-            State::InFlight(in_flight) => in_flight.finish(now, version),
-            State::Headers(headers) => headers.finish(now, amount),
-            State::Bucket(_) | State::Shared(_) | State::Window(_) => {}
+            State::Bucket(_) | State::Window(_) => return false,
+            State::Shared(shared) => shared.finish(now, amount, ending.left),
+            State::InFlight(in_flight) => in_flight.finish(now, ticket.version),
+            State::Endpoint(endpoint) => {
+                endpoint.finish(now, ticket.call, ticket.version);
+                if let Some(told) = ending.told {
+                    endpoint.learn(now, ticket.call, amount, told);
+                }
+            }
         }
+        true
     }
 
-    /// Undoes the charge of a refused call. A refusal that names no limit may come from behind the
-    /// meter, which has then counted the call, so a window keeps it.
-    pub(super) fn refund(&mut self, now: Micros, amount: u64, names_a_limit: bool) {
+    /// Undoes the charge of a call. Without `sent_at`, that is taken to be the latest call.
+    pub(super) fn refund(
+        &mut self,
+        now: Micros,
+        margin: Micros,
+        amount: u64,
+        sent_at: Option<Micros>,
+    ) {
         match &mut self.state {
             State::Bucket(bucket) => bucket.refund(now, amount),
-            State::Window(window) if names_a_limit => window.refund(amount),
-            _ => {}
+            State::Shared(shared) => shared.refund(now, amount),
+            State::Window(window) => window.refund(margin, amount, sent_at),
+            State::InFlight(_) | State::Endpoint(_) => {}
         }
     }
 
-    /// Admits nothing before `until`.
-    pub(super) fn pause(&mut self, until: Micros) {
-        self.paused_until = self.paused_until.max(until);
+    /// Admits nothing before `until`, after a call of `amount` was refused.
+    pub(super) fn pause(&mut self, now: Micros, until: Micros, amount: u64) {
+        self.pause = Pause { at: now, until: self.pause.until.max(until), amount };
+    }
+
+    /// Whether a newer budget shows that the refusal which paused it no longer holds.
+    pub(super) fn is_lifted(&self, now: Micros, remaining: Option<u64>, is_changed: bool) -> bool {
+        let Pause { at, until, amount } = self.pause;
+        let has_room = |remaining| now >= at + MIN_PAUSE && remaining >= amount;
+        now < until
+            && !matches!(self.state, State::Endpoint(_))
+            && remaining.map_or(is_changed, has_room)
     }
 
     /// Prepares it to resume gradually at `until`, after a call of `amount` was refused.
@@ -150,7 +193,7 @@ impl Counter {
             State::Shared(_) => {}
             State::Window(window) => window.refuse(until, is_named),
             State::InFlight(in_flight) => in_flight.refuse(until),
-            State::Headers(headers) => headers.refuse(),
+            State::Endpoint(endpoint) => endpoint.refuse(until),
         }
     }
 
@@ -165,14 +208,14 @@ impl Counter {
         match (&mut self.state, rule) {
             (State::Bucket(bucket), Rule::Bucket(rate)) => bucket.update(now, rate, remaining),
             (State::Shared(shared), Rule::Shared(rate)) => shared.update(now, rate, remaining),
-            (State::Window(window), Rule::Window { limit, period, rounding }) => {
-                window.set_figures(limit, period, rounding);
+            (State::Window(window), Rule::Window { limit, period, rounding, hold }) => {
+                window.set_figures(limit, period, rounding, hold);
                 if let Some(remaining) = remaining {
                     window.set_remaining(now, margin, remaining);
                 }
             }
             (State::InFlight(in_flight), Rule::InFlight(cap)) => in_flight.cap = cap,
-            (State::Headers(_), Rule::Headers { .. }) => {}
+            (State::Endpoint(_), Rule::Endpoint { .. }) => {}
             _ => return false,
         }
         true
@@ -180,12 +223,12 @@ impl Counter {
 
     /// The earliest moment at which it may be forgotten. If that is not after `now`, it may.
     pub(super) fn idle_at(&mut self, now: Micros) -> Micros {
-        self.paused_until.max(match &mut self.state {
+        self.pause.until.max(match &mut self.state {
             State::Bucket(bucket) => bucket.idle_at(now),
             State::Shared(shared) => shared.idle_at(now),
             State::Window(window) => window.idle_at(),
             State::InFlight(in_flight) => in_flight.idle_at(now),
-            State::Headers(headers) => headers.idle_at(now),
+            State::Endpoint(endpoint) => endpoint.idle_at(now),
         })
     }
 }

@@ -9,6 +9,8 @@ pub(super) struct RemoteWindow {
     /// The period, plus the most by which the server rounds a call's time up.
     span: Micros,
     rounding: Micros,
+    /// For how long the server holds a call that comes early.
+    hold: Micros,
     log: WindowLog,
     /// The expiry of this pacer's latest charge.
     last_expiry: Micros,
@@ -23,8 +25,20 @@ pub(super) struct RemoteWindow {
 }
 
 impl RemoteWindow {
-    pub(super) fn set_figures(&mut self, limit: u64, period: Micros, rounding: Micros) {
-        (self.limit, self.span, self.rounding) = (limit, period.saturating_add(rounding), rounding);
+    pub(super) fn set_figures(
+        &mut self,
+        limit: u64,
+        period: Micros,
+        rounding: Micros,
+        hold: Micros,
+    ) {
+        (self.limit, self.span) = (limit, period.saturating_add(rounding));
+        (self.rounding, self.hold) = (rounding, hold);
+    }
+
+    /// A server that holds a call which comes a little early needs no margin.
+    fn needed(&self, margin: Micros) -> Micros {
+        if self.hold >= margin { 0 } else { margin }
     }
 
     pub(super) fn ready_at(&self, now: Micros, amount: u64) -> Micros {
@@ -44,7 +58,7 @@ impl RemoteWindow {
     }
 
     pub(super) fn spend(&mut self, now: Micros, margin: Micros, amount: u64) {
-        let span = self.span.saturating_add(margin);
+        let span = self.span.saturating_add(self.needed(margin));
         self.last_expiry = self.last_expiry.max(now.saturating_add(span));
         self.log.add(amount, self.last_expiry, now);
         if now < self.spaced_until {
@@ -53,9 +67,10 @@ impl RemoteWindow {
         }
     }
 
-    /// Undoes the charge of a refused call, which is taken to be the latest.
-    pub(super) fn refund(&mut self, amount: u64) {
-        self.log.remove(amount, self.last_expiry);
+    /// Undoes the charge of a call. Without `sent_at`, that is taken to be the latest call.
+    pub(super) fn refund(&mut self, margin: Micros, amount: u64, sent_at: Option<Micros>) {
+        let span = self.span.saturating_add(self.needed(margin));
+        self.log.remove(amount, sent_at.map_or(self.last_expiry, |at| at.saturating_add(span)));
     }
 
     /// Spaces calls evenly for one period from `until`. If the refusal named this window, its
@@ -76,7 +91,7 @@ impl RemoteWindow {
         }
         self.log.remove(self.unexplained, self.unexplained_expiry);
         let before = if now < self.unexplained_expiry { self.unexplained } else { 0 };
-        let expiry = now.saturating_add(self.span);
+        let (expiry, margin) = (now.saturating_add(self.span), self.needed(margin));
 
         // The budget counts at most all of our charges. For certain it counts those that are
         // neither about to expire nor from the last two margins.

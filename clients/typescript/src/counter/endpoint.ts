@@ -1,11 +1,10 @@
 import type { RateLimit } from '../response.ts'
 import { MINUTE, SECOND } from '../time.ts'
-import type { Counter, Finish } from './counter.ts'
+import { ANSWER_TIMEOUT, type Counter, type Ending } from './counter.ts'
+import { InFlight } from './in-flight.ts'
 
 /** The points that may be in flight while nothing is known of the limit. */
 const POINTS_WHILE_UNKNOWN = 10
-/** How long to wait for a first answer. An endpoint that is slower is not held back. */
-const FIRST_ANSWER_TIMEOUT = 5 * SECOND
 /**
  * Resets are told in whole seconds, and a busy server's answers are late. So a reset counts as
  * moved only by more than this, plus a quarter of the time until it.
@@ -37,16 +36,15 @@ function available({ limit, remaining, at, resetAt, isBucket }: Known, now: numb
   )
 }
 
-function availableAt(known: Known, points: number): number {
-  const { limit, remaining, at, resetAt } = known
-  const shortfall = Math.min(known.countsRequests ? 1 : points, limit) - remaining
-  if (shortfall <= 0) return at
-  return known.isBucket ? at + ((resetAt - at) * shortfall) / (limit - remaining) : resetAt
+function availableAt({ limit, remaining, at, resetAt, isBucket }: Known, cost: number): number {
+  if (cost <= remaining) return at
+  if (!isBucket || cost > limit) return resetAt
+  return at + ((resetAt - at) * (cost - remaining)) / (limit - remaining)
 }
 
 /** What is known once a call of `points` has been answered. */
 function learn(last: Known | undefined, told: RateLimit, now: number, points: number): Known {
-  const { limit, resetIn } = told
+  const { resetIn, limit = Math.max(last?.limit ?? 0, told.remaining + 1) } = told
   const [remaining, resetAt] = [Math.min(told.remaining, limit), now + resetIn]
   const same = last?.limit === limit ? last : undefined
   const before = same && now < same.resetAt && remaining < same.remaining ? same : undefined
@@ -58,46 +56,47 @@ function learn(last: Known | undefined, told: RateLimit, now: number, points: nu
 }
 
 /**
- * Follows the limit that one endpoint tells in its `RateLimit-*` headers.
+ * Follows the limit that one endpoint tells in its headers, and resumes gradually after its 429.
  *
  * A server with several limits tells the one with the least left, so the latest answer bounds them
  * all. The headers do not say what a request costs. A request is assumed to cost its *points*, as a
  * stock PDS counts them, until the limit is seen to count requests.
  */
-export class HeaderLimit implements Counter {
+export class Endpoint implements Counter {
   #known: Known | undefined
-  /** Whether the latest answer told no limit, or the server has a budget and has not answered. */
-  #isUnlimited: boolean
+  /** Until when calls wait for the first answer. It is set when the first is sent. */
+  #learnsUntil: number | undefined
+  /** The calls in flight that count against what is known, oldest first. */
+  readonly #calls = new Set<{ sentAt: number; points: number }>()
   #pointsInFlight = 0
-  /** When a call last started with nothing else in flight. */
-  #busySince = 0
+  readonly #recovery = new InFlight(Infinity)
   #lastActive = -Infinity
   /** Counts answers, so that a call can tell whether it was sent after the latest. */
   #version = 0
 
   constructor(hasBudget: boolean) {
-    this.#isUnlimited = hasBudget
+    this.#learnsUntil = hasBudget ? 0 : undefined
   }
 
   readyAt(now: number, points: number): number {
-    const [known, wanted] = [this.#known, this.#pointsInFlight + points]
-    if (known && this.#pointsInFlight === 0) return availableAt(known, points)
-    if (known) return wanted <= available(known, now) ? now : Infinity
-    const hasRoom = this.#isUnlimited || wanted <= Math.max(POINTS_WHILE_UNKNOWN, points)
-    return hasRoom ? now : this.#busySince + FIRST_ANSWER_TIMEOUT
+    return Math.max(this.#roomAt(now, points), this.#recovery.readyAt(now))
   }
 
   isEstimate(): boolean {
-    return !this.#known
+    return this.#calls.size > 0
   }
 
-  spend(sentAt: number, points: number): Finish {
-    const version = this.#version
-    if (this.#pointsInFlight === 0) this.#busySince = sentAt
+  spend(sentAt: number, points: number) {
+    const [call, version] = [{ sentAt, points }, this.#version]
+    const finishRecovery = this.#recovery.spend(sentAt)
+    this.#learnsUntil ??= sentAt + ANSWER_TIMEOUT
+    this.#calls.add(call)
     this.#pointsInFlight += points
-    return (now, told) => {
-      this.#pointsInFlight -= points
+    return (now: number, { told }: Ending) => {
+      finishRecovery(now)
+      if (this.#calls.delete(call)) this.#pointsInFlight -= points
       this.#lastActive = now
+      this.#learnsUntil = 0
       if (told === undefined) return
 
       // Answers to calls that overlapped may come in any order. The lowest is then the latest.
@@ -105,19 +104,42 @@ export class HeaderLimit implements Counter {
       const overlapped = last && now < last.resetAt && version !== this.#version
       if (overlapped && !(told && told.remaining < available(last, now))) return
       this.#version++
-      this.#isUnlimited = !told
       this.#known = told ? learn(last, told, now, points) : undefined
     }
   }
 
   /** Forgets what was told, since a refusal has shown it wrong. */
-  refuse(): void {
+  refuse(refusal: { until: number }): void {
+    this.#recovery.refuse(refusal)
     this.#known = undefined
     this.#version++
   }
 
   isIdle(now: number): boolean {
     const lastUse = Math.max(this.#known?.resetAt ?? -Infinity, this.#lastActive)
-    return this.#pointsInFlight === 0 && lastUse + MEMORY <= now
+    return this.#recovery.isIdle(now) && lastUse + MEMORY <= now
+  }
+
+  #roomAt(now: number, points: number): number {
+    const known = this.#known
+    if (!known) {
+      const fits = this.#pointsInFlight + points <= Math.max(POINTS_WHILE_UNKNOWN, points)
+      return fits ? now : (this.#learnsUntil ?? now)
+    }
+    const overdueAt = now < known.resetAt ? undefined : this.#forgetOverdue(now)
+    const cost = known.countsRequests ? this.#calls.size + 1 : this.#pointsInFlight + points
+    if (this.#calls.size === 0) return availableAt(known, Math.min(cost, known.limit))
+    if (overdueAt === undefined) return availableAt(known, cost)
+    return cost <= available(known, now) ? now : overdueAt
+  }
+
+  /** Stops counting calls that are long unanswered, and says when the next will be. */
+  #forgetOverdue(now: number): number | undefined {
+    for (const call of this.#calls) {
+      if (now < call.sentAt + ANSWER_TIMEOUT) return call.sentAt + ANSWER_TIMEOUT
+      this.#calls.delete(call)
+      this.#pointsInFlight -= call.points
+    }
+    return undefined
   }
 }
