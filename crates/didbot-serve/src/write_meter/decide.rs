@@ -12,6 +12,7 @@ use std::{
 use arc_swap::{ArcSwap, Guard};
 use didbot_budget::{Call, Findings, Limit, Plan, Plans, Policy, Route};
 use elsa::sync::FrozenMap;
+use http::Extensions;
 
 use super::{
     account::Account,
@@ -134,16 +135,21 @@ impl Active {
 }
 
 impl Decider {
-    /// With no `clock`, the time is the system's, or that of the store if there is one.
+    /// With no `store_clock`, a remote store keeps its own time.
     pub(super) fn new(
         config: Config,
-        clock: Option<Clock>,
+        clock: Clock,
+        store_clock: Option<Clock>,
         hook: Option<Hook>,
     ) -> Result<Self, ConfigError> {
         let (active, secret) = (Active::new(config)?, Secret::random());
-        let store =
-            Store::new(&active.policy, active.config.store.as_ref(), secret, clock.clone())?;
-        let clock = store.clock().clone();
+        let store = Store::new(
+            &active.policy,
+            active.config.store.as_ref(),
+            secret,
+            clock.clone(),
+            store_clock,
+        )?;
         Ok(Self {
             id: METERS_BUILT.fetch_add(1, Relaxed),
             active: ArcSwap::from_pointee(active),
@@ -212,20 +218,43 @@ impl Decider {
         account: Option<&Account>,
         route: &Route,
         call: &Call,
+        extensions: Option<&Extensions>,
         outcome: Result<Permit, Cause>,
     ) -> Result<Permit, Refusal> {
         let (outcome, is_enforced) = (outcome.map_err(Refusal), active.is_enforced());
         let (refusal, held) =
             (outcome.as_ref().err(), outcome.as_ref().ok().and_then(Permit::held));
-        let decision = Decision { account, call, refusal, held, is_enforced };
+        let is_exempt = self.observer.has_hook()
+            && account.filter(|account| account.address().is_none()).is_some_and(|account| {
+                let own =
+                    active.policy.plans().account(account.as_str(), || self.clock.wall_time());
+                own.is_some_and(|own| own.plan.is_exempt)
+            });
+        let decision =
+            Decision { account, call, refusal, held, is_enforced, is_exempt, extensions };
         self.observer.observe(decision, route, &active.metrics);
         if outcome.is_err() && !is_enforced { Ok(Permit::free()) } else { outcome }
     }
 
     /// Charges a call that was admitted earlier. Nothing can refuse it, and nobody hears of it.
-    pub(super) fn restore(&self, account: &Account, call: &Call) -> Permit {
+    pub(super) fn restore(
+        &self,
+        account: &Account,
+        call: &Call,
+        was_exempt: Option<bool>,
+    ) -> Permit {
         let active = self.active();
-        let (payer, route) = (self.payer(&active, account), active.policy.route(call.name()));
+        let (mut payer, route) = (self.payer(&active, account), active.policy.route(call.name()));
+        if was_exempt == Some(true) {
+            payer.plan = Cow::Owned(Plan::exempt(active.policy.limits()));
+        }
+        // What was spent before an exemption or a block must still be spent when that ends.
+        for (index, default) in active.policy.plans().defaults.figures.iter().enumerate() {
+            let own = payer.plan.figures[index];
+            if own.map_or(was_exempt == Some(false), |own| own.capacity() == 0) {
+                payer.plan.to_mut().figures[index] = *default;
+            }
+        }
         let mut charges = payer.charges(route, call, route.cost(call), |_| ());
         for charge in &mut charges {
             charge.amount = charge.amount.min(charge.figures.capacity());

@@ -38,7 +38,7 @@ impl WriteMeter {
 
     /// Like [`new`](Self::new), for a meter with a clock or a hook of its own.
     pub fn builder(config: &Config) -> WriteMeterBuilder {
-        WriteMeterBuilder { config: config.clone(), clock: None, hook: None }
+        WriteMeterBuilder { config: config.clone(), clock: None, store_clock: None, hook: None }
     }
 
     /// Decides by `config` from now on. A config that fails its checks changes nothing.
@@ -85,7 +85,7 @@ impl WriteMeter {
             Some(permit) => Ok(permit),
             None => attempt.reserve(call, async { Ok(()) }).await,
         };
-        self.0.conclude(&active, Some(account), route, call, outcome)
+        self.0.conclude(&active, Some(account), route, call, None, outcome)
     }
 
     /// An account's own budget, with what is left of its limits. Asking costs it nothing.
@@ -149,7 +149,13 @@ impl WriteMeter {
     /// It is never refused, and takes no bucket below empty. It spends nothing of `[calls]`, and the
     /// hook and the metrics do not hear of it. With `[store]` it does nothing.
     pub fn restore(&self, account: &Account, call: &Call) -> Permit {
-        self.0.restore(account, call)
+        self.0.restore(account, call, None)
+    }
+
+    /// Like [`restore`](Self::restore), for a call of which you know whether it
+    /// [was exempt](super::Decision::is_exempt). That then counts in place of what the config says now.
+    pub fn restore_as(&self, account: &Account, call: &Call, was_exempt: bool) -> Permit {
+        self.0.restore(account, call, Some(was_exempt))
     }
 
     /// The name of the route that a request is charged as, or `None` if it is free.
@@ -216,12 +222,19 @@ impl fmt::Debug for WriteMeter {
 pub struct WriteMeterBuilder {
     config: Config,
     clock: Option<Clock>,
+    store_clock: Option<Clock>,
     hook: Option<Hook>,
 }
 
 impl WriteMeterBuilder {
     /// Takes the time from a [`ManualClock`](super::ManualClock) or from [`Clock::tokio`].
     pub fn clock(self, clock: impl Into<Clock>) -> Self {
+        let clock = clock.into();
+        Self { store_clock: Some(clock.clone()), ..self.local_clock(clock) }
+    }
+
+    /// Like [`clock`](Self::clock), but a `[store]` keeps its own time, which all replicas share.
+    pub fn local_clock(self, clock: impl Into<Clock>) -> Self {
         Self { clock: Some(clock.into()), ..self }
     }
 
@@ -233,7 +246,8 @@ impl WriteMeterBuilder {
 
     /// Runs the startup checks, logs their warnings, and makes the meter.
     pub fn build(self) -> Result<WriteMeter, ConfigError> {
-        Ok(WriteMeter(Arc::new(Decider::new(self.config, self.clock, self.hook)?)))
+        let clock = self.clock.unwrap_or_else(Clock::monotonic);
+        Ok(WriteMeter(Arc::new(Decider::new(self.config, clock, self.store_clock, self.hook)?)))
     }
 }
 

@@ -60,7 +60,14 @@ impl Admitter {
             Some(account) => self.decide(active, account, route, length, &mut call, request).await,
             None => Err(self.no_account()),
         };
-        match meter.conclude(active, account.as_ref(), route, &call, outcome) {
+        match meter.conclude(
+            active,
+            account.as_ref(),
+            route,
+            &call,
+            Some(request.extensions()),
+            outcome,
+        ) {
             Ok(permit) => {
                 if let Some(bytes) = length.streamed(route).filter(|_| active.is_enforced()) {
                     body::require_length(

@@ -34,6 +34,7 @@ mod metrics {
 use std::time::Duration;
 
 use didbot_budget::{Call, Route};
+use http::Extensions;
 
 use self::log::RefusalLog;
 #[cfg(feature = "redis")]
@@ -49,6 +50,8 @@ pub struct Decision<'a> {
     pub(super) refusal: Option<&'a Refusal>,
     pub(super) held: Option<Duration>,
     pub(super) is_enforced: bool,
+    pub(super) is_exempt: bool,
+    pub(super) extensions: Option<&'a Extensions>,
 }
 
 impl<'a> Decision<'a> {
@@ -77,6 +80,16 @@ impl<'a> Decision<'a> {
     pub fn is_enforced(&self) -> bool {
         self.is_enforced
     }
+
+    /// Whether `[accounts]` exempts its account, so that only shared buckets count the call.
+    pub fn is_exempt(&self) -> bool {
+        self.is_exempt
+    }
+
+    /// The extensions of its request, such as a request ID. A call that came another way has none.
+    pub fn extensions(&self) -> Option<&'a Extensions> {
+        self.extensions
+    }
 }
 
 pub(super) type Hook = Box<dyn Fn(&Decision<'_>) + Send + Sync>;
@@ -89,6 +102,11 @@ pub(super) struct Observer {
 impl Observer {
     pub(super) fn new(hook: Option<Hook>, clock: Clock) -> Self {
         Self { hook, log: RefusalLog::new(clock) }
+    }
+
+    #[inline]
+    pub(super) fn has_hook(&self) -> bool {
+        self.hook.is_some()
     }
 
     #[inline]

@@ -32,21 +32,18 @@ pub(super) struct Store {
 }
 
 impl Store {
-    /// With no `clock`, the time is the system's in memory, and the server's in a remote store.
+    /// With no `store_clock`, a remote store keeps its own time.
     pub(super) fn new(
         policy: &Policy,
         section: Option<&StoreSection>,
         secret: Secret,
-        clock: Option<Clock>,
+        clock: Clock,
+        store_clock: Option<Clock>,
     ) -> Result<Self, ConfigError> {
-        let own_clock = clock.clone().unwrap_or_else(Clock::monotonic);
-        let memory = Arc::new(Memory::new(policy, secret, own_clock));
-        let remote = section.map(|section| connect(section, memory.clone(), clock)).transpose()?;
+        let memory = Arc::new(Memory::new(policy, secret, clock));
+        let remote =
+            section.map(|section| connect(section, memory.clone(), store_clock)).transpose()?;
         Ok(Self { memory, remote })
-    }
-
-    pub(super) fn clock(&self) -> &Clock {
-        &self.memory.clock
     }
 
     /// Spends `cost` of an account's two buckets, if that is as simple as it nearly always is.
