@@ -11,13 +11,14 @@ mod pds;
 mod proxy;
 mod server;
 mod setup;
+mod template;
 mod throttle;
 
 use std::{net::SocketAddr, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 
-use crate::cli::{account, check, init, output::print, replay, running};
+use crate::cli::{account, check, init, replay, running};
 
 /// glibc's allocator keeps what each thread once took, so the proxy's memory would have no total.
 #[global_allocator]
@@ -35,28 +36,11 @@ enum Command {
     /// Run the startup checks, and print the effective settings and the capacity plan
     ///
     /// Exits with 0 if a meter would start, and with 1 if not. Needs no secret.
-    Check {
-        /// The config file [default: the library's defaults]
-        file: Option<PathBuf>,
-        /// Check the part of an app's own file that is under this key, such as `didbot`; with `.`,
-        /// the meter's sections at the top of the file
-        #[arg(long, value_name = "KEY", requires = "file")]
-        section: Option<String>,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Check(check::Args),
     /// Print the running proxy's health, and exit with 0 only if it is ok
     Health(running::ConfigFile),
-    /// Print a commented config for a PDS
-    Init {
-        /// Fit the config to the PDS that has these settings, such as /pds/pds.env
-        ///
-        /// It gets that PDS's port and size limits, a bound for the whole host, and shadow mode. No
-        /// secret is printed.
-        #[arg(long, value_name = "FILE")]
-        pds_env: Option<PathBuf>,
-    },
+    /// Print a commented config for a PDS, in shadow mode and with no secret
+    Init(init::Args),
     /// Check the config, have the running proxy read it again, and say whether it did
     Reload(running::ConfigFile),
     /// Say what a config would have done to the calls in the journal
@@ -79,7 +63,7 @@ enum Command {
     /// that keep arriving are finished, and any other request has 3 seconds.
     /// SIGHUP reads the config again.
     Serve {
-        /// The config file [default: what `init` prints]
+        /// The config file [default: what `init` prints, enforced, with no journal and no admin listener]
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
         /// Where to listen, in place of proxy.listen [default: 127.0.0.1:3001]
@@ -102,12 +86,9 @@ fn main() -> ExitCode {
 async fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Account(args) => account::run(&args).await?,
-        Command::Check { file, section, json } => {
-            return check::run(file.as_deref(), section.as_deref(), json);
-        }
+        Command::Check(args) => return check::run(&args),
         Command::Health(file) => return running::run_health(&file).await,
-        Command::Init { pds_env: None } => print(init::STOCK_PDS)?,
-        Command::Init { pds_env: Some(file) } => print(&init::recommended(&file)?)?,
+        Command::Init(args) => init::run(&args)?,
         Command::Reload(file) => running::run_reload(&file).await?,
         Command::Replay { file, state_dir, json } => replay::run(&file, state_dir, json)?,
         Command::Serve { config, listen, upstream } => {

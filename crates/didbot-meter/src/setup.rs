@@ -154,6 +154,11 @@ impl Setup {
     }
 }
 
+/// The accounts that the relay takes from the host.
+pub(crate) fn relay_accounts(config: &Config) -> u64 {
+    config.proxy.relay_accounts.unwrap_or(100).into()
+}
+
 fn secret_source(proxy: &ProxySection, findings: &mut Findings) -> SecretSource {
     let name = proxy.jwt_secret_env.as_deref().unwrap_or("PDS_JWT_SECRET");
     check_variable("proxy.jwt_secret_env", name, findings);

@@ -7,6 +7,7 @@ use std::{
     process::{Command, Stdio},
 };
 
+use rusqlite::{Connection, OpenFlags};
 use serde::Deserialize;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -60,6 +61,30 @@ impl Pds {
         let public_port = proxy.port().to_string();
         let ports = [("PDS_PORT", &*port), ("PUBLIC_PORT", &*public_port)];
         (Self::start(&[env, &ports].concat()), proxy)
+    }
+
+    pub fn plc_url(&self) -> &str {
+        self.description["plcUrl"].as_str().unwrap()
+    }
+
+    /// One of its SQLite files, such as `account`.
+    pub fn database(&self, name: &str) -> Connection {
+        let path = format!("{}/{name}.sqlite", self.description["dataDir"].as_str().unwrap());
+        Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY).unwrap()
+    }
+
+    /// The events that `sequencer.sqlite` has taken, those of deleted accounts too.
+    pub fn events(&self) -> u64 {
+        let query = "SELECT coalesce(max(seq), 0) FROM repo_seq";
+        self.database("sequencer").query_row(query, [], |row| row.get::<_, u32>(0)).unwrap().into()
+    }
+
+    /// How many records a repo has in `collection`, up to 100.
+    pub async fn records(&self, did: &str, collection: &str) -> usize {
+        let query = format!("repo={did}&collection={collection}&limit=100");
+        let url = format!("{}/xrpc/com.atproto.repo.listRecords?{query}", self.url);
+        let (_, page) = crate::proxy::json_of(crate::proxy::client().get(url)).await;
+        page["records"].as_array().unwrap().len()
     }
 
     /// The size of `sequencer.sqlite`, with the pages that are still in its write-ahead log.

@@ -46,6 +46,8 @@ impl Program {
     /// The same, from a command that has an environment or a wrapper.
     pub fn serve_with(mut command: Command, config: &str, upstream: &str) -> Self {
         let dir = TempDir::new().unwrap();
+        // No config means the defaults, but an empty file is an error.
+        let config = if config.is_empty() { "[writes]" } else { config };
         fs::write(dir.path().join("didbot.toml"), config).unwrap();
         command
             .args(["serve", "--config", "didbot.toml", "--listen", "127.0.0.1:0"])
@@ -110,9 +112,9 @@ impl Program {
     }
 }
 
-/// `config/pds.toml`, with the keys of `changes` in place of its own.
+/// A config with only each account's ops and bytes, and the keys of `changes` in place of its own.
 pub fn stock_config(changes: &str) -> String {
-    let mut config: Table = include_str!("../../../config/pds.toml").parse().unwrap();
+    let mut config: Table = include_str!("plain.toml").parse().unwrap();
     for (name, keys) in changes.parse::<Table>().unwrap() {
         let section = config.entry(name).or_insert(Value::Table(Table::new()));
         section.as_table_mut().unwrap().extend(keys.as_table().unwrap().clone());

@@ -57,7 +57,8 @@ fn check_gives_all_of_a_bad_files_findings_at_once() {
 
     let (code, output) = run(&["check", "didbot.toml", "--json"], BAD);
     let report: Value = serde_json::from_str(&output).unwrap();
-    let found: Vec<_> = report["errors"].as_array().unwrap().iter().map(|it| &it["key"]).collect();
+    let found: Vec<_> =
+        report["errors"].as_array().unwrap().iter().map(|error| &error["key"]).collect();
     assert_eq!((code, &report["ok"]), (1, &json!(false)));
     assert_eq!(found, keys);
 }
@@ -144,8 +145,9 @@ fn report(config: &str) -> Value {
 
 /// Each warning as `key: message`, a line each.
 fn warnings(config: &str) -> String {
-    let line = |it: &Value| {
-        format!("{}: {}\n", it["key"].as_str().unwrap(), it["message"].as_str().unwrap())
+    let line = |warning: &Value| {
+        let [key, message] = ["key", "message"].map(|field| warning[field].as_str().unwrap());
+        format!("{key}: {message}\n")
     };
     report(config)["warnings"].as_array().unwrap().iter().map(line).collect()
 }
@@ -220,7 +222,7 @@ fn check_shows_named_limits_and_plans() {
 fn check_says_which_calls_are_too_large_ever_to_pass() {
     let found = report(NAMED)["tooLarge"].take();
     let found =
-        found.as_array().unwrap().iter().map(|it| json!([it["key"], it["most"], it["routes"]]));
+        found.as_array().unwrap().iter().map(|row| json!([row["key"], row["most"], row["routes"]]));
     let every = ["createRecord", "putRecord", "deleteRecord", "uploadBlob", "applyWrites", "bulk"];
     let expected = json!([
         ["buckets.follows.burst", 50, ["applyWrites"]],
@@ -228,7 +230,10 @@ fn check_says_which_calls_are_too_large_ever_to_pass() {
         ["plans.new.windows.daily.limit", 1 << 20, every],
     ]);
     assert_eq!(Value::from_iter(found), expected);
-    assert_eq!((warnings(NAMED), report("")["tooLarge"].take()), (String::new(), json!([])));
+    assert_eq!(
+        (warnings(NAMED), report("[writes]")["tooLarge"].take()),
+        (String::new(), json!([]))
+    );
 
     let closed = warnings(&NAMED.replace("1_500", "2"));
     assert_says(&closed, &["buckets.all.burst: 2 is below the smallest call of bulk,"]);
@@ -261,7 +266,7 @@ fn check_warns_of_a_limit_that_can_never_bind_and_of_none_that_can() {
         daily(87_400) + "plans.pro.ops_burst = 1_001",
         daily(90_000) + "plans.pro.ops_per_hour = 3_700\naccounts.a.ops_burst = 2_000",
         bucket("b", "burst = 999"),
-        bucket("b", "burst = 1_000, shared = true"),
+        bucket("b", "burst = 1_000, shared = true, routes = ['putRecord']"),
         bucket("b", "burst = 1_000, unit = 'calls'") + free,
         bucket("b", "burst = 1_000, unit = 'calls', routes = ['putRecord'], weights.putRecord = 2"),
         bucket("a", "burst = 500, scope = 'key'") + &bucket("b", "burst = 600"),
@@ -271,43 +276,87 @@ fn check_warns_of_a_limit_that_can_never_bind_and_of_none_that_can() {
 }
 
 #[test]
-fn check_says_how_a_config_stands_to_the_relay() {
+fn check_says_how_an_apps_config_stands_to_the_relay() {
     let output = run(&["check"], "").1;
-    assert_says(
-        &output,
-        &["4,600 an hour and 87,400 a day: past both", "all accounts     no bound"],
-    );
+    assert_says(&output, &["4,600 an hour and 87,400 a day: past", "all accounts     no bound"]);
 
     let config = r#"
         routes.activate = { path = "/xrpc/com.atproto.server.activateAccount", ops = 3 }
         buckets.relay = { shared = true, unit = "calls", per_hour = 750, burst = 1_500, weights.activate = 3 }
     "#;
-    for (old, new, standing) in [
-        ("", "", "at most 2,250 an hour and 19,500 a day: within both limits"),
-        ("750", "900", "at most 2,400 an hour and 23,100 a day: past the daily limit"),
-        ("1_500", "2_000", "at most 2,750 an hour and 20,000 a day: past the hourly limit"),
-        (
-            "activate = 3",
-            "activate = 1",
-            "at most 6,750 an hour and 58,500 a day: past both limits",
-        ),
+    for (old, new, standing, is_warned) in [
+        ("", "", "2,250 an hour and 19,500 a day: past its limit for a second\n", false),
+        ("750", "900", "2,400 an hour and 23,100 a day: past its limit for a second, a day", true),
+        ("1_500", "2_000", "20,000 a day: past its limit for a second, an hour\n", true),
+        ("activate = 3", "activate = 1", "6,750 an hour and 58,500 a day", true),
         (
             "weights",
             "routes = ['activate', 'putRecord'], weights",
-            "no bound; set one with a shared bucket that counts createRecord, deleteRecord, applyWrites\n",
+            "no bound, as no shared bucket counts createRecord, deleteRecord, applyWrites,",
+            false,
         ),
     ] {
         let output = run(&["check", "didbot.toml"], &config.replacen(old, new, 1)).1;
-        assert_says(
-            &output,
-            &[&format!("all accounts     {standing}"), "deactivateAccount, updateHandle"],
-        );
+        assert_says(&output, &[standing, "deactivateAccount, updateHandle"]);
+        assert_eq!(output.contains("Warnings"), is_warned, "{output}");
     }
-    assert_eq!(
-        report(config)["relay"]["allAccounts"],
-        json!({"inAnHour": 2_250, "inADay": 19_500})
-    );
     assert_eq!(report("meter.builtin_routes = false")["relay"], Value::Null);
+}
+
+#[test]
+fn check_warns_of_each_way_in_which_the_proxy_could_pass_the_relays_limits() {
+    let template = include_str!("../../../config/pds.toml");
+    let within = json!({"inASecond": 45, "inAnHour": 2_250, "inADay": 19_500});
+    assert_eq!(report(template)["relay"]["allAccounts"], within);
+    for (old, new, why) in [
+        ("per_hour = 750", "per_hour = 900", "23,100 a day: past its limit for a day"),
+        ("burst = 1_500", "burst = 2_000", "past its limit for an hour"),
+        ("burst = 20\n", "burst = 26\n", "past its limit for a second"),
+        ("pageSignUp = 4", "pageSignUp = 1", "past its limit for a second, an hour, a day"),
+        ("~api/update-handle", "~api/other", "no bound, as no shared bucket counts update-handle"),
+        ("per_hour = 750", "per_hour = 750\ncounts = 'failures'", "an hour, a day"),
+    ] {
+        let found = warnings(&template.replace(old, new));
+        assert!(found.contains(why) && found.lines().count() == 1, "{new}: {found}");
+    }
+    let raised = template.replace("relay_accounts = 100", "relay_accounts = 310");
+    assert_eq!(warnings(&raised.replace("per_hour = 750", "per_hour = 900")), "");
+}
+
+#[test]
+fn check_warns_of_a_plan_that_nobody_can_be_on() {
+    let is_warned = |config: &str| warnings(config).contains("nobody is on it");
+    let (plan, proxy) = ("plans.pro.ops_burst = 2_000\n", "proxy.keep = '1d'\n");
+    let member = "accounts.'did:plc:a'.plan = 'pro'\n";
+    assert!(is_warned(&[plan, proxy].concat()));
+    assert!(is_warned(
+        &[plan, proxy, member, "accounts.'did:plc:a'.until = 2020-01-01T00:00:00Z"].concat()
+    ));
+    assert!(!is_warned(&[plan, proxy, member].concat()));
+    assert!(!is_warned(plan), "an app names plans in its code");
+
+    let anonymous = "plans.anonymous.ops_burst = 200\n";
+    assert!(is_warned(anonymous));
+    assert!(!is_warned(&[anonymous, "routes.login = { path = '/a', payer = 'address' }"].concat()));
+}
+
+#[tokio::test]
+async fn a_file_that_is_empty_or_cut_short_fails_check_a_start_and_a_reload() {
+    let template = super::init::recommended("shadow");
+    let proxy = super::in_front_of(super::echo(), &template).await;
+    let cut = &template[..template.find("[buckets.records]").unwrap()];
+    for (file, why) in [("", "is empty"), ("# a comment\n", "is empty"), (cut, "is cut short")] {
+        for args in [
+            &["check", "didbot.toml"][..],
+            &["check", "didbot.toml", "--json"],
+            &["serve", "--config", "didbot.toml"],
+            &["reload", "--config", "didbot.toml"],
+        ] {
+            let (code, output) = run(args, file);
+            assert!(code == 1 && output.contains(why), "{args:?}: {output}");
+        }
+        assert!(!proxy.reload(file).await);
+    }
 }
 
 #[tokio::test]
@@ -356,10 +405,11 @@ async fn check_and_serve_warn_of_what_would_fail_in_silence() {
 #[test]
 fn the_sample_config_has_the_defaults_and_its_examples_pass() {
     let sample = include_str!("../../../config/didbot.toml");
-    assert_eq!(report(sample), report(""));
+    assert_eq!(report(sample), report("[writes]"));
 
     let is_setting = |line: &&str| line.starts_with('[') || line.contains(" = ");
-    let lines = sample.lines().map(|it| it.strip_prefix("# ").filter(is_setting).unwrap_or(it));
+    let lines =
+        sample.lines().map(|line| line.strip_prefix("# ").filter(is_setting).unwrap_or(line));
     let report = report(&Vec::from_iter(lines).join("\n"));
     assert_eq!(report["warnings"], json!([]));
     assert_eq!(report["settings"]["accounts"]["did:plc:abc"]["windows"]["daily"]["limit"], 1_000);

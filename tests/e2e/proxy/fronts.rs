@@ -18,13 +18,14 @@ const MANUAL: &str = include_str!("../../../docs/pds.md");
 
 /// The manual's code blocks in `language`.
 pub fn manual_blocks(language: &str) -> Vec<String> {
-    let blocks = MANUAL.split("```").filter_map(|it| it.strip_prefix(language)?.strip_prefix('\n'));
+    let blocks =
+        MANUAL.split("```").filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n'));
     blocks.map(String::from).collect()
 }
 
 fn blocks(language: &str, proxy: &Program) -> Vec<String> {
     let address = format!("127.0.0.1:{}", proxy.port());
-    manual_blocks(language).iter().map(|it| it.replace("127.0.0.1:3001", &address)).collect()
+    manual_blocks(language).iter().map(|block| block.replace("127.0.0.1:3001", &address)).collect()
 }
 
 /// A running Caddy or nginx, which is killed when dropped.
@@ -46,8 +47,8 @@ async fn caddy(site: &str) -> Front {
 /// nginx, with these lines in its `http` and `server` blocks.
 async fn nginx(http: &str, server: &str) -> Front {
     let port = free_port();
-    let temp =
-        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path .;"));
+    let temp = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|kind| format!("{kind}_temp_path .;"));
     let config = format!(
         "daemon off; master_process off; pid pid; events {{}}
          http {{ access_log off; {} {http} server {{ listen 127.0.0.1:{port}; {server} }} }}",
@@ -84,8 +85,7 @@ async fn try_front(Front { url, .. }: &Front, pds: &Pds, account: &PdsAccount) {
 async fn the_manuals_caddy_and_nginx_lines_work() {
     let (pds, proxy) = Pds::behind_proxy(&frozen(3, ""), &[("ACCOUNTS", "3")]);
 
-    let [site] = &blocks("caddyfile", &proxy)[..] else { panic!() };
-    try_front(&caddy(site).await, &pds, &pds.accounts[0]).await;
+    try_front(&caddy(&blocks("caddyfile", &proxy)[0]).await, &pds, &pds.accounts[0]).await;
 
     let [http, server] = &blocks("nginx", &proxy)[..] else { panic!() };
     try_front(&nginx(http, server).await, &pds, &pds.accounts[1]).await;
@@ -94,6 +94,35 @@ async fn the_manuals_caddy_and_nginx_lines_work() {
     let old = server.replace("proxy_http_version 1.1;", "");
     assert_ne!(&old, server);
     try_front(&nginx(http, &old).await, &pds, &pds.accounts[2]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the PDS and Caddy"]
+async fn with_the_recipe_for_reads_they_and_the_firehose_outlive_the_proxy() {
+    let (pds, proxy) = Pds::behind_proxy(&frozen(3, ""), &[("ACCOUNTS", "1")]);
+    let site = blocks("caddyfile", &proxy).concat().replace(" 10s", " 0s");
+    let front = caddy(&site.replace("127.0.0.1:3000", &pds.url)).await;
+    let account = &pds.accounts[0];
+    for status in [200, 200, 200, 429] {
+        assert_eq!(json_of(call(&front.url, CREATE, account, &note(account, "a"))).await.0, status);
+    }
+
+    drop(proxy);
+    let seen = pds.run_script("firehose.mjs", &[("PROXY", &front.url)]);
+    assert_eq!(seen["proxy"], seen["pds"]);
+    for (line, status) in [
+        ("GET /xrpc/com.atproto.server.describeServer", 200),
+        ("OPTIONS /xrpc/com.atproto.repo.createRecord", 204),
+        ("GET /.well-known/oauth-protected-resource", 200),
+        ("POST /xrpc/com.atproto.repo.createRecord", 502),
+        ("GET /xrpc/_budget", 502),
+        ("GET /account/../xrpc/a", 502),
+        ("GET /oauth/authorize", 502),
+    ] {
+        let request = format!("{line} HTTP/1.1\r\nhost: pds\r\n\r\n");
+        let stream = wire::send(&front.url, &[request.as_bytes()]).await;
+        assert_eq!(wire::status(stream).await, Some(status), "{line}");
+    }
 }
 
 /// A proxy that takes blobs of 100 MB, at which alice has no ops left.

@@ -1,11 +1,15 @@
-//! `init --pds-env`.
+//! `init`, and `serve` with no file.
 
-use std::fs;
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    process::Stdio,
+};
 
 use serde_json::json;
 
 use super::*;
-use crate::harness::program::SECRET;
+use crate::harness::program::{Process, SECRET};
 
 /// A `pds.env` of the stock install, with `more` at its end.
 pub fn pds_env(more: &str) -> String {
@@ -21,7 +25,7 @@ pub fn init(env: &str) -> (i32, String, String) {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, env).unwrap();
     let output = Program::command().args(["init", "--pds-env"]).arg(file.path()).output().unwrap();
-    let [out, err] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert!(!out.contains(SECRET) && !err.contains(SECRET));
     (output.status.code().unwrap(), out, err)
 }
@@ -37,17 +41,26 @@ fn as_json(config: &str) -> Value {
     serde_json::to_value(config.parse::<toml::Table>().unwrap()).unwrap()
 }
 
+fn report(config: &str) -> Value {
+    check::run(&["check", "--json", "didbot.toml"], config).1.parse().unwrap()
+}
+
+#[test]
+fn the_installers_settings_give_what_plain_init_prints() {
+    assert_eq!(init(&pds_env("")).1, check::run(&["init"], "").1);
+}
+
 #[test]
 fn the_config_has_that_pdss_port_and_sizes_and_passes_check_without_a_warning() {
-    for (more, port, blob, import, burst) in [
-        ("", 3000, json!("300 MiB"), json!("300 MiB"), json!("608 MiB")),
-        ("PDS_BLOB_UPLOAD_LIMIT=", 3000, json!("5 MiB"), json!("5 MiB"), json!("64 MiB")),
+    for (more, port, blob, import, blobs_burst) in [
+        ("PDS_BLOB_UPLOAD_LIMIT=", 3000, json!("5 MiB"), json!("5 MiB"), "3 GB"),
+        ("PDS_BLOB_UPLOAD_LIMIT=1000000000", 3000, json!("1000 MB"), json!("1000 MB"), "6000 MB"),
         (
-            "PDS_PORT=3001\nPDS_BLOB_UPLOAD_LIMIT=1000\nPDS_MAX_REPO_IMPORT_SIZE=1000000000",
+            "PDS_PORT=3001\nPDS_BLOB_UPLOAD_LIMIT=1000\nPDS_MAX_REPO_IMPORT_SIZE=1000000001",
             3001,
             json!(1_000),
-            json!(1_000_000_000),
-            json!(1_008_388_608),
+            json!(1_000_000_001),
+            "3 GB",
         ),
     ] {
         let (_, text, _) = init(&pds_env(more));
@@ -55,28 +68,81 @@ fn the_config_has_that_pdss_port_and_sizes_and_passes_check_without_a_warning() 
         assert_eq!(config["proxy"]["upstream"], format!("http://127.0.0.1:{port}"));
         assert_eq!(config["limits"]["max_blob_bytes"], blob);
         assert_eq!(config["routes"]["importRepo"]["max_bytes"], import);
-        assert_eq!(config["writes"]["bytes_burst"], burst);
-        assert_eq!(config["meter"]["mode"], "shadow");
+        assert_eq!(config["buckets"]["blobs"]["burst"], blobs_burst);
+        assert_eq!(report(&text)["warnings"], json!([]), "{more}");
+    }
+    assert_eq!(report(&init(&pds_env("PDS_BLOB_UPLOAD_LIMIT=100000000000")).1)["ok"], true);
+}
 
-        let (code, report) = check::run(&["check", "--json", "didbot.toml"], &text);
-        assert_eq!((code, &report.parse::<Value>().unwrap()["warnings"]), (0, &json!([])));
+#[test]
+fn the_relays_bucket_takes_most_of_what_the_relay_does_for_any_number_of_accounts() {
+    for accounts in [1, 100, 1_000, 200_000] {
+        let (_, config) = check::run(&["init", "--relay-accounts", &accounts.to_string()], "");
+        let report = report(&config);
+        assert_eq!(report["warnings"], json!([]), "{accounts}");
+        for (span, limit) in [("inAnHour", 2_500 + accounts), ("inADay", 20_000 + 10 * accounts)] {
+            let most = report["relay"]["allAccounts"][span].as_u64().unwrap();
+            assert_eq!(report["relay"]["limit"][span], limit);
+            assert!(
+                most <= limit && (most > limit * 4 / 5 || accounts > 1_000),
+                "{most} of {limit}"
+            );
+        }
     }
 }
 
 #[test]
-fn it_meters_the_routes_of_plain_init_and_plans_the_same_log() {
-    let (fitted, plain) = (as_json(&init(&pds_env("")).1), as_json(&stock_config("")));
-    let paths = |config: &Value| {
-        let routes = config["routes"].as_object().unwrap().values();
-        Vec::from_iter(routes.map(|route| (route["path"].clone(), route["ops"].clone())))
-    };
-    assert_eq!((paths(&fitted), &fitted["capacity"]), (paths(&plain), &plain["capacity"]));
+fn check_says_how_soon_the_log_and_a_disk_can_fill() {
+    let (_, report) =
+        check::run(&["check", "didbot.toml", "--disk", "40GB"], &recommended("enforce"));
+    for phrase in [
+        "in 3.2 hours, or 2.8 hours if",
+        "log with chosen record keys  4.7 GiB in an hour; 1 GiB takes 18.3 seconds",
+        "fill a disk of 40.0 GB",
+        "one account   blobs: 160.9 days; blobs and log: 4.7 days; with chosen record keys: 19.8 hours",
+        "all accounts  blobs: 53.3 days; blobs and log: 16.7 hours;",
+    ] {
+        assert!(report.contains(phrase), "{phrase:?} is not in:\n{report}");
+    }
 }
 
 #[test]
-fn check_says_in_hours_how_soon_one_account_can_bring_the_log_to_its_checkpoint() {
-    let (_, report) = check::run(&["check", "didbot.toml"], &recommended("enforce"));
-    assert!(report.contains("in 3.2 hours, or 2.8 hours if"), "{report}");
+fn it_says_what_it_assumed_and_warns_of_what_would_go_wrong() {
+    let given = "PDS_PORT=2583\nPDS_MAX_REPO_IMPORT_SIZE=9\nPDS_RATE_LIMIT_BYPASS_KEY=key\n";
+    let said = |more: &str| {
+        let (_, _, said) = init(&pds_env(more));
+        Vec::from_iter(
+            said.lines().filter(|line| !line.contains("--relay-accounts")).map(String::from),
+        )
+    };
+    assert_eq!(said(given), [""; 0]);
+    for (more, phrase) in [
+        (format!("#{given}"), "assumed: PDS_PORT is 3000"),
+        (format!("{given}PDS_BLOB_UPLOAD_LIMIT="), "assumed: PDS_BLOB_UPLOAD_LIMIT is 5 MiB"),
+        (format!("{given}PDS_ENTRYWAY_URL=https://a.example"), "warning: PDS_ENTRYWAY_URL"),
+        (format!("{given}PDS_INVITE_REQUIRED=false"), "warning: invite codes are off"),
+        (format!("{given}export PDS_JWT_SECRET={SECRET}"), "warning: the line of PDS_JWT_SECRET"),
+        (format!("{given}PDS_JWT_SECRET="), "warning: PDS_JWT_SECRET is not set"),
+    ] {
+        let said = said(&more);
+        assert!(said.len() == 1 && said[0].starts_with(phrase), "{more}: {said:?}");
+    }
+}
+
+#[tokio::test]
+async fn serve_with_no_file_enforces_the_template_with_no_admin_listener() {
+    let mut serve = Program::command();
+    serve.args(["serve", "--listen", "127.0.0.1:0", "--upstream", &stand_in(echo()).await]);
+    serve.env("PDS_JWT_SECRET", SECRET).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut process = Process(serve.spawn().unwrap());
+    let mut lines = BufReader::new(process.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let url = lines.next().unwrap().replace("listening on ", "");
+
+    let (_, budget) = json_of(client().get(format!("{url}/xrpc/_budget"))).await;
+    assert_ne!(budget["enforced"], false);
+    assert_eq!(budget["buckets"]["relay"]["burst"], 1_500, "{budget}");
+    process.terminate();
+    assert_eq!(lines.next(), None);
 }
 
 #[test]

@@ -10,9 +10,9 @@ use crate::harness::{pds::Pds, redis::Redis};
 const BURST: u64 = 40;
 const PER_SECOND: u64 = 1;
 
-/// The config that `init --pds-env` prints, enforced, with a relay's bucket that a test can empty.
+/// The config that `init --pds-env` prints, enforced, with no hold and a bucket that a test can empty.
 fn config(more: &str) -> String {
-    let config = init::recommended("enforce");
+    let config = init::recommended("enforce").replace("hold = \"30s\"", "");
     let smaller = format!("per_hour = {}\nburst = {BURST}", PER_SECOND * 3_600);
     format!("{}\n{more}", config.replace("per_hour = 750\nburst = 1_500", &smaller))
 }
@@ -23,7 +23,7 @@ async fn flood_beside_a_person(
     proxies: &[Program],
     [flooder, person]: [&PdsAccount; 2],
 ) {
-    let events = || pds.run_script("count-events.mjs", &[]).as_u64().unwrap();
+    let events = || pds.events();
     let create = json!({
         "$type": "com.atproto.repo.applyWrites#create", "collection": "com.example.note", "value": {},
     });
@@ -60,7 +60,7 @@ async fn flood_beside_a_person(
     tokio::join!(join_all(floods.map(flood)), posts);
 
     let bound = BURST + PER_SECOND * start.elapsed().as_secs();
-    let logged = events() - before - 1;
+    let logged = events() - before;
     println!(
         "{} proxies: {logged} events of at most {bound}, {} refusals",
         proxies.len(),

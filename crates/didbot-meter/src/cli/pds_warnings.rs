@@ -1,6 +1,6 @@
 //! Settings that suit some host, but not a PDS or the proxy in front of one.
 
-use didbot_budget::{Findings, Policy, Route};
+use didbot_budget::{Findings, PaidBy, Policy, Route};
 
 use crate::pds::identity::APP_SCOPE;
 
@@ -29,7 +29,7 @@ pub(crate) fn warnings(policy: &Policy, is_for_proxy: bool) -> Findings {
         let message = "false, so the PDS's own writes are not metered; remove this key";
         warnings.add("meter.builtin_routes", message);
     }
-    for account in policy.plans().accounts.keys().filter(|it| !is_did(it)) {
+    for account in policy.plans().accounts.keys().filter(|account| !is_did(account)) {
         let is_handle =
             account.contains('.') && !account.trim_start_matches('@').contains([':', '@']);
         if is_for_proxy || is_handle || account.to_ascii_lowercase().contains("did:") {
@@ -41,7 +41,7 @@ pub(crate) fn warnings(policy: &Policy, is_for_proxy: bool) -> Findings {
     }
     for route @ Route { name, .. } in policy.declared_routes() {
         let fault = match &route.path {
-            Some(path) if route.method() == "POST" => path_fault(path, is_for_proxy),
+            Some(path) if route.method() == "POST" => path_fault(path, route.payer, is_for_proxy),
             None if is_for_proxy => Some(
                 "unset, so no request matches; set it, as in \"/xrpc/com.atproto.identity.updateHandle\"".into(),
             ),
@@ -58,17 +58,31 @@ pub(crate) fn warnings(policy: &Policy, is_for_proxy: bool) -> Findings {
 }
 
 fn is_did(account: &str) -> bool {
-    let Some((method, id)) = account.strip_prefix("did:").and_then(|it| it.split_once(':')) else {
+    let Some((method, id)) = account.strip_prefix("did:").and_then(|rest| rest.split_once(':'))
+    else {
         return false;
     };
-    let is_allowed = |it: char| match method {
-        "plc" => it.is_ascii_lowercase() || it.is_ascii_digit(),
-        _ => it.is_ascii_alphanumeric() || "._:%-".contains(it),
+    let is_allowed = |byte: u8| match method {
+        "plc" => byte.is_ascii_lowercase() || byte.is_ascii_digit(),
+        _ => byte.is_ascii_alphanumeric() || b"._:%-".contains(&byte),
     };
-    method.chars().all(|it| it.is_ascii_lowercase()) && !id.is_empty() && id.chars().all(is_allowed)
+    method.bytes().all(|byte| byte.is_ascii_lowercase())
+        && !id.is_empty()
+        && id.bytes().all(is_allowed)
 }
 
-fn path_fault(path: &str, is_for_proxy: bool) -> Option<String> {
+fn path_fault(path: &str, payer: PaidBy, is_for_proxy: bool) -> Option<String> {
+    let tokenless = |name: &str| {
+        (payer == PaidBy::Account).then(|| {
+            format!(
+                "{name:?} is called without an account's token, so there is no account to charge \
+                 and its calls are refused; set payer = \"address\""
+            )
+        })
+    };
+    if is_for_proxy && ["/@atproto/", "/oauth/"].iter().any(|prefix| path.starts_with(prefix)) {
+        return tokenless(path);
+    }
     let (before, nsid) = path.trim_end_matches('/').rsplit_once('/')?;
     if nsid.matches('.').count() < 2 || nsid.contains('{') {
         return None;
@@ -77,12 +91,10 @@ fn path_fault(path: &str, is_for_proxy: bool) -> Option<String> {
         return is_for_proxy.then_some(fix);
     }
     let lower = nsid.to_ascii_lowercase();
-    let is_listed = |it: &&str| lower == *it || (it.ends_with('.') && lower.starts_with(it));
+    let is_listed =
+        |name: &&str| lower == *name || (name.ends_with('.') && lower.starts_with(name));
     if WITHOUT_ACCOUNT.iter().any(is_listed) {
-        return Some(format!(
-            "{nsid:?} is called without an account's token, so there is no account to charge and \
-             its calls are refused; remove this route"
-        ));
+        return tokenless(nsid);
     }
     // A method is named for a verb and a noun, as in putPreferences. A collection is one noun.
     let is_one_word = lower == nsid && !nsid.starts_with("com.atproto.");
@@ -97,9 +109,9 @@ fn path_fault(path: &str, is_for_proxy: bool) -> Option<String> {
 /// The proxy has no code of the host's, so it is known which scopes a call can have.
 fn unset_scopes(policy: &Policy, warnings: &mut Findings) {
     let mut check = |key: String, scope: Option<&str>, spends: &dyn Fn(&Route) -> bool| {
-        let Some(scope) = scope.filter(|it| *it != APP_SCOPE) else { return };
+        let Some(scope) = scope.filter(|scope| *scope != APP_SCOPE) else { return };
         let mut routes = policy.routes().iter().filter(|route| spends(route));
-        if !routes.any(|route| route.scopes.iter().any(|it| it.name == scope)) {
+        if !routes.any(|route| route.scopes.iter().any(|parameter| parameter.name == scope)) {
             let message = format_args!(
                 "the proxy gives none of its calls the scope {scope:?}; write {APP_SCOPE:?} for each \
                  OAuth app, or remove this key"
@@ -108,8 +120,7 @@ fn unset_scopes(policy: &Policy, warnings: &mut Findings) {
         }
     };
     check("calls".into(), policy.options().calls.scope.as_deref(), &|_| true);
-    for (index, limit) in policy.limits().iter().enumerate() {
-        let spends = |route: &Route| route.limits.iter().any(|it| it.0 == index);
-        check(limit.key(), limit.scope.as_deref(), &spends);
+    for limit in policy.limits() {
+        check(limit.key(), limit.scope.as_deref(), &|route| route.weight(limit).is_some());
     }
 }

@@ -4,7 +4,6 @@
 //! proxy in a container, and could not tell how the reload went.
 
 use std::{
-    fs,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     path::PathBuf,
     process::ExitCode,
@@ -13,7 +12,6 @@ use std::{
 
 use anyhow::{Context, ensure};
 use axum::body::{Body, to_bytes};
-use didbot_serve::write_meter::Config;
 use http::{Request, StatusCode, header::IF_MATCH, request::Builder};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use tokio::time::timeout;
@@ -22,6 +20,7 @@ use super::output::print;
 use crate::{
     admin::entity_tag,
     setup::{Flags, Setup},
+    template::read_whole,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -37,8 +36,9 @@ pub(crate) struct ConfigFile {
 impl ConfigFile {
     /// Its text, which has passed the startup checks.
     pub(super) fn read(&self) -> anyhow::Result<(String, Setup)> {
-        let setup = Setup::new(Config::load(&self.path)?, Flags::default())?;
-        Ok((fs::read_to_string(&self.path)?, setup))
+        let text = read_whole(&self.path)?;
+        let setup = Setup::new(text.parse()?, Flags::default())?;
+        Ok((text, setup))
     }
 }
 

@@ -3,7 +3,6 @@
 use std::{path::PathBuf, sync::Arc};
 
 use didbot_serve::write_meter::config::ProxySection;
-use didbot_serve::write_meter::{Config, ConfigError};
 use tokio::{
     signal::unix::Signal,
     sync::{mpsc, watch},
@@ -13,10 +12,11 @@ use tokio::{
 use super::worker::Worker;
 use crate::{
     admin::{Current, ReloadRequest},
-    cli::{init::STOCK_PDS, pds_warnings},
+    cli::pds_warnings,
     journal::recorder::{RecordedMeter, Recorder},
     proxy::Shared,
     setup::{Flags, Setup},
+    template,
 };
 
 /// Where the config comes from.
@@ -26,9 +26,12 @@ pub(super) struct Source {
 }
 
 impl Source {
-    pub(super) fn read(&self) -> Result<Setup, ConfigError> {
-        let config = self.file.as_ref().map_or_else(|| STOCK_PDS.parse(), Config::load)?;
-        let setup = Setup::new(config, self.flags.clone())?;
+    pub(super) fn read(&self) -> anyhow::Result<Setup> {
+        let text = match &self.file {
+            Some(file) => template::read_whole(file)?,
+            None => template::without_file(),
+        };
+        let setup = Setup::new(text.parse()?, self.flags.clone())?;
         let of_pds = pds_warnings::warnings(&setup.policy, true);
         let warnings = [of_pds, setup.blob_limit_warnings(), setup.keep_warnings()];
         for warning in warnings.into_iter().flat_map(|it| it.0) {

@@ -9,11 +9,11 @@ use serde_json::{Map, Value, json};
 
 use super::{limits::too_large, relay::Relay};
 use crate::{
-    cli::capacity::CapacityPlan,
-    setup::{SecretSource, Setup},
+    cli::capacity::{CapacityPlan, DiskPlan},
+    setup::{SecretSource, Setup, relay_accounts},
 };
 
-pub(super) fn report(checked: &Result<(Setup, Findings), ConfigError>) -> Value {
+pub(super) fn report(checked: &anyhow::Result<(Setup, Findings)>, disk_bytes: u64) -> Value {
     match checked {
         Ok((setup @ Setup { policy, .. }, warnings)) => json!({
             "ok": true,
@@ -21,12 +21,13 @@ pub(super) fn report(checked: &Result<(Setup, Findings), ConfigError>) -> Value 
             "warnings": warnings.0,
             "settings": effective(setup),
             "plan": CapacityPlan::new(setup),
+            "disk": DiskPlan::new(setup, disk_bytes),
             "tooLarge": too_large(policy),
-            "relay": Relay::new(policy),
+            "relay": Relay::new(setup),
         }),
         Err(error) => {
-            let errors = match error.findings() {
-                [] => json!([{ "key": null, "message": error.to_string() }]),
+            let errors = match error.downcast_ref().map_or(&[][..], ConfigError::findings) {
+                [] => json!([{ "key": null, "message": format!("{error:#}") }]),
                 findings => json!(findings),
             };
             json!({ "ok": false, "errors": errors, "warnings": [] })
@@ -62,7 +63,7 @@ fn effective(setup: &Setup) -> Value {
             "max_bytes": route.max_bytes,
             "count_bytes": route.max_bytes.is_some(),
             "payer": route.payer,
-        "batch": route.batch,
+            "batch": route.batch,
             "max_batch_writes": route.max_batch_writes,
         });
         (name, route)
@@ -117,6 +118,9 @@ fn effective(setup: &Setup) -> Value {
             "upstream": setup.upstream.to_string(),
             "upstream_timeout": format_duration(setup.upstream_timeout).to_string(),
             "admin_listen": setup.admin_listen,
+            "admin_hosts": file.proxy.admin_hosts,
+            "max_connections": setup.max_connections,
+            "relay_accounts": relay_accounts(file),
             "jwt_secret_env": secret_env,
             "jwt_secret_file": secret_file,
             "bypass_key_env": file.proxy.bypass_key_env,

@@ -1,9 +1,13 @@
-//! Finds the limits that can never bind, and the calls that can never pass.
+//! Finds the limits that can never bind, the calls that can never pass, and the plans that nobody is on.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::SystemTime};
 
-use didbot_budget::{Counts, Figures, Findings, Limit, NAMED, Owner, Plan, Policy, Route, Unit};
+use didbot_budget::{
+    Counts, Figures, Findings, Limit, NAMED, Owner, PaidBy, Plan, Plans, Policy, Route, Unit,
+};
 use serde::Serialize;
+
+use crate::setup::Setup;
 
 /// The calls that are larger than one limit's burst, or one window's limit.
 #[derive(Serialize)]
@@ -24,7 +28,10 @@ pub(super) struct TooLarge {
 /// Each figure that some call within `[limits]` is over.
 pub(super) fn too_large(policy: &Policy) -> Vec<TooLarge> {
     let mut found = Vec::new();
-    for ref owner @ Owner { ref key, inherited, .. } in policy.plans().owners() {
+    for ref owner @ Owner { ref key, plan, inherited } in policy.plans().owners() {
+        let is_anonymous = plan.name.as_deref() == Some(Plans::ANONYMOUS);
+        let routes = policy.named_routes().iter();
+        let routes = routes.filter(|route| !is_anonymous || route.payer != PaidBy::Account);
         for (limit, figures) in owner.own_figures(policy.limits()) {
             let most = figures.capacity();
             let inherited = inherited.and_then(|plan| plan.figures[limit.index]);
@@ -33,8 +40,8 @@ pub(super) fn too_large(policy: &Policy) -> Vec<TooLarge> {
                 continue;
             }
             let routes_over = |amount: fn((u64, u64)) -> u64| {
-                let routes = policy.named_routes().iter();
-                let over = routes.filter(|route| amount(route.amounts(limit).into_inner()) > most);
+                let over =
+                    routes.clone().filter(|route| amount(route.amounts(limit).into_inner()) > most);
                 Vec::from_iter(over.map(|route| route.name.to_string()))
             };
             let routes = routes_over(|(_, largest)| largest);
@@ -53,7 +60,7 @@ pub(super) fn too_large(policy: &Policy) -> Vec<TooLarge> {
     found
 }
 
-pub(super) fn warn(policy: &Policy, warnings: &mut Findings) {
+pub(super) fn warn(setup @ Setup { policy, .. }: &Setup, warnings: &mut Findings) {
     for TooLarge { key, most, closed_routes, .. } in too_large(policy) {
         if !closed_routes.is_empty() {
             let routes = closed_routes.join(", ");
@@ -64,6 +71,27 @@ pub(super) fn warn(policy: &Policy, warnings: &mut Findings) {
         }
     }
     never_binding(policy, warnings);
+    unused_plans(setup, warnings);
+}
+
+/// An app may name any plan in its code. In the proxy, only the config can.
+fn unused_plans(setup @ Setup { config, policy, .. }: &Setup, warnings: &mut Findings) {
+    let (plans, now) = (policy.plans(), SystemTime::now());
+    let named = plans.accounts.keys().filter_map(|account| plans.of(account, now).name.as_deref());
+    let mut used: HashSet<_> = named.collect();
+    let has_addresses = config.addresses.is_some()
+        || policy.charged_routes().any(|route| route.payer != PaidBy::Account);
+    used.extend(has_addresses.then_some(Plans::ANONYMOUS));
+    for name in plans.named.keys().filter(|name| !used.contains(name.as_str())) {
+        let why = match name.as_str() {
+            Plans::ANONYMOUS => "no address ever pays; give a route payer = \"address\"".into(),
+            _ if setup.is_for_proxy() => format!(
+                "the proxy takes plans only from [accounts]; run `didbot-meter account HANDLE --plan {name}`"
+            ),
+            _ => continue,
+        };
+        warnings.add(format_args!("plans.{name}"), format_args!("nobody is on it, as {why}"));
+    }
 }
 
 fn never_binding(policy: &Policy, warnings: &mut Findings) {
@@ -119,19 +147,18 @@ fn possible_plans(policy: &Policy) -> HashSet<Plan> {
 /// Whether every call spends at least as much of `wide` as of `narrow`, and calls that share a
 /// counter of `narrow` share one of `wide`.
 fn counts_all_of(wide: &Limit, narrow: &Limit, routes: &[Route]) -> bool {
-    let (ours, theirs) = (wide, narrow);
     let covers = |route: &Route| match (route.weight(wide), route.weight(narrow)) {
         (_, None) => true,
         (None, Some(_)) => false,
-        (Some(_), Some(weight)) if (ours.unit, theirs.unit) == (Unit::Ops, Unit::Calls) => {
+        (Some(_), Some(weight)) if (wide.unit, narrow.unit) == (Unit::Ops, Unit::Calls) => {
             route.ops >= weight
         }
-        (Some(own), Some(weight)) => ours.unit == theirs.unit && own >= weight,
+        (Some(own), Some(weight)) => wide.unit == narrow.unit && own >= weight,
     };
-    (ours.counts == Counts::All || ours.counts == theirs.counts)
-        && (ours.is_shared || !theirs.is_shared)
-        && (ours.scope.is_none() || ours.scope == theirs.scope)
-        && (ours.collections.is_empty() || ours.collections == theirs.collections)
+    (wide.counts == Counts::All || wide.counts == narrow.counts)
+        && (wide.is_shared || !narrow.is_shared)
+        && (wide.scope.is_none() || wide.scope == narrow.scope)
+        && (wide.collections.is_empty() || wide.collections == narrow.collections)
         && routes.iter().all(covers)
 }
 

@@ -5,43 +5,65 @@ mod limits;
 mod relay;
 mod text;
 
-use std::{path::Path, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode};
 
+use bytesize::ByteSize;
 use didbot_budget::Findings;
-use didbot_serve::write_meter::config::{Config, ConfigError};
+use didbot_serve::write_meter::Config;
 
+use self::relay::Relay;
 use crate::{
     cli::{output::print, pds_warnings},
     setup::{Flags, Setup},
+    template::read_whole,
 };
 
-pub(crate) fn run(
-    file: Option<&Path>,
-    section: Option<&str>,
-    as_json: bool,
-) -> anyhow::Result<ExitCode> {
-    let checked = check(file, section);
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The config file [default: the library's defaults]
+    file: Option<PathBuf>,
+    /// Check the part of an app's own file that is under this key, such as `didbot`; with `.`,
+    /// the meter's sections at the top of the file
+    #[arg(long, value_name = "KEY", requires = "file")]
+    section: Option<String>,
+    /// For a PDS, say how soon blobs and log can fill a disk of this size
+    #[arg(long, value_name = "SIZE", default_value = "20GB")]
+    disk: ByteSize,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let checked = check(args);
     let code = if checked.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
-    if as_json {
-        print(&format!("{:#}\n", json::report(&checked)))?;
+    if args.json {
+        print(&format!("{:#}\n", json::report(&checked, args.disk.0)))?;
     } else {
-        let name = file.map_or("The library's defaults".into(), Path::to_string_lossy);
+        let file = args.file.as_ref();
+        let name = file.map_or("The library's defaults".into(), |file| file.to_string_lossy());
         let (setup, warnings) = checked?;
-        print(&text::report(&name, &setup, &warnings))?;
+        print(&text::report(&name, &setup, &warnings, args.disk.0))?;
     }
     Ok(code)
 }
 
-fn check(file: Option<&Path>, section: Option<&str>) -> Result<(Setup, Findings), ConfigError> {
-    let config =
-        file.map(|file| Config::load_section(file, section)).transpose()?.unwrap_or_default();
+fn check(args: &Args) -> anyhow::Result<(Setup, Findings)> {
+    let config = match (&args.file, args.section.as_deref()) {
+        (None, _) => Config::default(),
+        (Some(file), None) => read_whole(file)?.parse()?,
+        (Some(file), section) => Config::load_section(file, section)?,
+    };
     let setup = Setup::new(config, Flags::default())?;
     let mut warnings = setup.config.warnings(&setup.policy);
     warnings.0.extend(pds_warnings::warnings(&setup.policy, setup.is_for_proxy()).0);
     if setup.is_for_proxy() {
         warnings.0.extend(setup.blob_limit_warnings().0);
     }
-    limits::warn(&setup.policy, &mut warnings);
+    limits::warn(&setup, &mut warnings);
     warnings.0.extend(setup.keep_warnings().0);
+    if let Some(relay) = Relay::new(&setup) {
+        relay.warn(setup.is_for_proxy(), &mut warnings);
+    }
     Ok((setup, warnings))
 }

@@ -2,19 +2,21 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use didbot_budget::{
-    BYTES, CallLimits, DAY, Figures, Findings, Limit, NAMED, OPS, Plan, Policy, Route, Unit,
+    AccountPlan, BYTES, CallLimits, Counts, DAY, Figures, Findings, Limit, NAMED, OPS, PaidBy,
+    Plan, Policy, Route, Unit, Unlisted,
 };
-use didbot_serve::write_meter::config::{Headers, Mode, OnFailure, StoreSection};
+use didbot_serve::write_meter::config::{AddressesSection, Headers, Mode, OnFailure, StoreSection};
 use humantime::format_duration;
 
 use super::{
     limits::{TooLarge, too_large},
-    relay::{Events, Relay},
+    relay::{Relay, short_names},
 };
 use crate::{
-    cli::capacity::CapacityPlan,
-    figures::{grouped, size},
+    cli::capacity::{CapacityPlan, DaysToFill, DiskPlan},
+    figures::{duration, grouped, size},
     setup::{SecretSource, Setup},
 };
 
@@ -27,17 +29,21 @@ macro_rules! rows {
     ($($label:expr => $value:expr),* $(,)?) => { vec![$(($label.to_string(), $value.to_string())),*] };
 }
 
-pub(super) fn report(name: &str, setup: &Setup, warnings: &Findings) -> String {
+pub(super) fn report(name: &str, setup: &Setup, warnings: &Findings, disk_bytes: u64) -> String {
     let (policy, all) = (&*setup.policy, setup.policy.plans());
     let plans = all.named.iter().map(|(name, plan)| (name.clone(), allowance(plan, policy)));
     let accounts = (all.accounts.iter())
-        .map(|(name, own)| (name.escape_debug().to_string(), account(&own.plan, policy)));
-    let mut named =
-        policy.limits()[NAMED..].iter().map(|limit| (limit.name.to_string(), named_limit(limit)));
+        .map(|(name, own)| (name.escape_debug().to_string(), account(own, policy)));
+    let mut named = policy.limits()[NAMED..]
+        .iter()
+        .map(|limit| (limit.name.to_string(), named_limit(limit, policy)));
+    let warnings = warnings.0.iter().map(|warning| (warning.key.clone(), warning.message.clone()));
+    let disk_title =
+        format!("The least time to fill a disk of {}", ByteSize(disk_bytes).display().si());
     let routes_title =
         if policy.options().builtin_routes { "Routes beside the built-in five" } else { "Routes" };
     let sections = [
-        ("Warnings", warnings.0.iter().map(|it| (it.key.clone(), it.message.clone())).collect()),
+        ("Warnings", warnings.collect()),
         ("Meter", meter(setup)),
         (
             "Each account's budget",
@@ -46,6 +52,7 @@ pub(super) fn report(name: &str, setup: &Setup, warnings: &Findings) -> String {
         ("Plans", plans.collect()),
         ("Accounts with their own", accounts.collect()),
         ("Limits", limits(setup)),
+        ("Addresses", setup.config.addresses.as_ref().map(addresses).unwrap_or_default()),
         ("Calls", calls(&policy.options().calls)),
         (
             routes_title,
@@ -56,7 +63,8 @@ pub(super) fn report(name: &str, setup: &Setup, warnings: &Findings) -> String {
         ("Calls that are too large ever to pass", too_large(policy).iter().map(oversize).collect()),
         ("Proxy", if setup.is_for_proxy() { proxy(setup) } else { Rows::new() }),
         ("Capacity plan, for one account that writes flat out", plan(setup)),
-        ("Events for the relay", Relay::new(policy).map(relay).unwrap_or_default()),
+        (&disk_title, DiskPlan::new(setup, disk_bytes).map(disk).unwrap_or_default()),
+        ("Events for the relay", Relay::new(setup).map(relay).unwrap_or_default()),
     ];
 
     let mut text = format!("{name}: a meter would start.\n");
@@ -81,13 +89,18 @@ fn meter(setup: &Setup) -> Rows {
             Headers::Ietf10 => "ietf-10",
             Headers::None => "none",
         },
+        "hold" => file.meter.hold.map_or("off".into(), |hold| format_duration(hold.0).to_string()),
+        "unlisted writes" => match file.meter.unlisted {
+            Unlisted::Charge => "charged",
+            Unlisted::Free => "free",
+        },
         "store" => file.store.as_ref().map_or("in memory".into(), store),
     ]
 }
 
 fn store(StoreSection { url, url_env, prefix, timeout, on_failure, .. }: &StoreSection) -> String {
     let place =
-        url.as_ref().map(ToString::to_string).or(url_env.as_ref().map(|it| format!("${it}")));
+        url.as_ref().map(ToString::to_string).or(url_env.as_ref().map(|name| format!("${name}")));
     let when_down = match on_failure {
         OnFailure::Local => "metered in memory",
         OnFailure::Refuse => "refused",
@@ -100,6 +113,7 @@ fn store(StoreSection { url, url_env, prefix, timeout, on_failure, .. }: &StoreS
 
 fn figures(figures: Figures, show: impl Fn(u64) -> String) -> String {
     match figures {
+        _ if figures.capacity() == 0 => "closed".into(),
         Figures::Bucket(rate) => {
             let per = if rate.period == DAY { "a day" } else { "an hour" };
             format!("{} {per}, in bursts of {}", show(rate.refill), show(rate.burst))
@@ -131,17 +145,26 @@ fn allowance(own: &Plan, policy: &Policy) -> String {
     Vec::from_iter(parts).join("; ")
 }
 
-fn account(own: &Plan, policy: &Policy) -> String {
-    if own.is_exempt {
-        return "exempt".into();
-    }
-    let plan = own.name.as_ref().map(|plan| format!("plan {plan}; "));
-    plan.unwrap_or_default() + &allowance(own, policy)
+fn account(AccountPlan { plan, until, .. }: &AccountPlan, policy: &Policy) -> String {
+    let mut text = plan.name.as_ref().map(|name| format!("plan {name}; ")).unwrap_or_default();
+    text += &if plan.is_exempt { "exempt".into() } else { allowance(plan, policy) };
+    text.extend(until.map(|until| format!("; until {}", humantime::format_rfc3339_seconds(until))));
+    text
+}
+
+fn addresses(section: &AddressesSection) -> Rows {
+    let ranges = Vec::from_iter(section.trusted_proxies.iter().map(ToString::to_string));
+    rows![
+        "trusted_proxies" => if ranges.is_empty() { "none".into() } else { ranges.join(", ") },
+        "ipv6_prefix" => section.ipv6_prefix,
+        "max" => grouped(section.max as u64),
+    ]
 }
 
 fn limits(setup: &Setup) -> Rows {
     let (limits, file) = (setup.policy.options(), &setup.config.limits);
-    let exact = |bytes: Option<u64>| bytes.map(|it| format!("{} ({})", size(it), grouped(it)));
+    let exact =
+        |bytes: Option<u64>| bytes.map(|bytes| format!("{} ({})", size(bytes), grouped(bytes)));
     rows![
         "max_batch_writes" => grouped(limits.max_batch_writes.unwrap_or_default().into()),
         "max_body_bytes" => exact(limits.max_body_bytes).unwrap_or_default(),
@@ -163,22 +186,34 @@ fn calls(CallLimits { per_second, burst, in_flight, scope }: &CallLimits) -> Row
 fn route(route: &Route) -> String {
     let request = route.path.as_ref().map(|path| format!("{} {path}", route.method()));
     let request = request.as_deref().unwrap_or("without HTTP");
+    let payer = match route.payer {
+        PaidBy::Nobody => return format!("{request}: free"),
+        PaidBy::Account => "",
+        PaidBy::Address => ", paid by the address",
+        PaidBy::AccountOrAddress => ", paid by the account or else the address",
+    };
     let ops = if route.ops == 1 { "op" } else { "ops" };
     let bytes = route.max_bytes.map_or("no bytes".into(), |max| format!("up to {}", size(max)));
     let batch = route.batch.as_ref().zip(route.max_batch_writes).map(|(pointer, most)| {
         format!(" for each of up to {} elements of {pointer:?},", grouped(most.into()))
     });
     format!(
-        "{request}: {} {ops}{} and {bytes}",
+        "{request}: {} {ops}{} and {bytes}{payer}",
         grouped(route.ops.into()),
         batch.unwrap_or_default()
     )
 }
 
-fn named_limit(limit: &Limit) -> String {
-    let figures = figures(limit.figures, |it| amount(it, limit.unit));
-    let whose =
-        if limit.is_shared { "for all accounts together".into() } else { for_each(&limit.scope) };
+fn named_limit(limit: &Limit, policy: &Policy) -> String {
+    let figures = figures(limit.figures, |figure| amount(figure, limit.unit));
+    let spenders = policy.charged_routes().filter(|route| route.weight(limit).is_some());
+    let all_paid_by = |payer| spenders.clone().all(|route| route.payer == payer);
+    let whose = match &limit.scope {
+        _ if limit.is_shared => "for all accounts together".into(),
+        scope if scope.is_some() || all_paid_by(PaidBy::Account) => for_each(scope),
+        _ if all_paid_by(PaidBy::Address) => "for each address".into(),
+        _ => "for each account or address".into(),
+    };
     let routes =
         if limit.routes.is_empty() { "every route".into() } else { limit.routes.join(", ") };
     let mut text = format!("{figures} {whose}, spent by {routes}");
@@ -186,7 +221,11 @@ fn named_limit(limit: &Limit) -> String {
         text += &format!("; only records{} count", only_in(&limit.collections));
     }
     text.extend(limit.weights.iter().map(|(route, weight)| format!("; {route} counts {weight}")));
-    text
+    text + match limit.counts {
+        Counts::All => "",
+        Counts::Successes => "; only successes count",
+        Counts::Failures => "; only failures count",
+    }
 }
 
 fn only_in(collections: &[String]) -> String {
@@ -212,73 +251,83 @@ fn proxy(setup: &Setup) -> Rows {
         "upstream" => setup.upstream,
         "upstream_timeout" => format_duration(setup.upstream_timeout),
         "admin_listen" => setup.admin_listen.map_or("off".into(), |address| address.to_string()),
+        "max_connections" => grouped(setup.max_connections as u64),
         "secret" => match &setup.secret {
             SecretSource::Env(name) => format!("from ${name}"),
             SecretSource::File(path) => format!("from {}", path.display()),
         },
         "bypass key" => file.bypass_key_env.as_ref().map_or("off".into(), |name| format!("from ${name}")),
         "state_dir" => file.state_dir.as_ref().map_or("off".into(), |dir| dir.to_string_lossy()),
+        "keep" => duration(setup.keep()),
     ]
 }
 
 fn plan(setup: &Setup) -> Rows {
     let (plan, capacity) = (CapacityPlan::new(setup), &setup.config.capacity);
-    rows![
+    let chosen = plan
+        .max_log_bytes_in_an_hour_with_chosen_keys
+        .zip(plan.days_to_checkpoint_with_chosen_keys);
+    let keys = if chosen.is_some() { ", with ordinary record keys" } else { "" };
+    let checkpoint = size(capacity.checkpoint());
+    let mut rows = rows![
         "in any hour" => format!(
             "at most {} ops and {}", grouped(plan.max_ops_in_an_hour), size(plan.max_bytes_in_an_hour)
         ),
         "log in such an hour" => format!(
-            "{}, {:.1}% of the log's budget of {}",
+            "{}, {:.1}% of the log's budget of {}{keys}",
             size(plan.max_log_bytes_in_an_hour), plan.percent_of_log_budget, size(capacity.log_budget_bytes)
         ),
         "log once the burst is spent" => format!("{} an hour", size(plan.sustained_log_bytes_per_hour)),
-        format!("log reaches {}", size(capacity.checkpoint())) => format!(
+        format!("log reaches {checkpoint}") => format!(
             "in {}, or {} if every hour reached the bound",
-            days_or_hours(plan.days_to_checkpoint), days_or_hours(plan.days_to_checkpoint_at_bound)
+            time(plan.days_to_checkpoint), time(plan.days_to_checkpoint_at_bound)
         ),
+    ];
+    rows.extend(chosen.map(|(in_an_hour, days)| {
+        let worst = format!("{} in an hour; {checkpoint} takes {}", size(in_an_hour), time(days));
+        ("log with chosen record keys".into(), worst)
+    }));
+    rows.extend(rows![
         "an empty ops bucket" => format!("is full in {:.1} minutes", plan.minutes_to_refill_ops),
         "the largest request" => format!(
-            "{}, once every {:.1} seconds", size(plan.largest_request_bytes), plan.seconds_per_largest_request
+            "{}, once every {}", size(plan.largest_request_bytes), time(plan.seconds_per_largest_request / 86_400.0)
         ),
-    ]
-}
-
-fn days_or_hours(days: f64) -> String {
-    if days < 1.0 { format!("{:.1} hours", days * 24.0) } else { format!("{days:.1} days") }
-}
-
-fn relay(Relay { limit, one_account, all_accounts, not_shared, not_metered }: Relay) -> Rows {
-    let count = |it: Events| {
-        format!("{} an hour and {} a day", grouped(it.in_an_hour), grouped(it.in_a_day))
-    };
-    let standing = |most: Events| {
-        let verdict = match (most.in_an_hour > limit.in_an_hour, most.in_a_day > limit.in_a_day) {
-            (false, false) => "within both limits",
-            (true, false) => "past the hourly limit",
-            (false, true) => "past the daily limit",
-            (true, true) => "past both limits",
-        };
-        format!("at most {}: {verdict}", count(most))
-    };
-    let unbounded = match not_shared.as_slice() {
-        [] => "no bound, as no one shared bucket counts every method that makes an event".into(),
-        methods => {
-            format!("no bound; set one with a shared bucket that counts {}", short_names(methods))
-        }
-    };
-    let mut rows = rows![
-        "the relay takes" => format!("{} from a host of up to 100 accounts", count(limit)),
-        "one account" => one_account.map_or("no bound".into(), standing),
-        "all accounts" => all_accounts.map_or(unbounded, standing),
-    ];
-    if !not_metered.is_empty() {
-        rows.extend(
-            rows!["not counted" => format!("{}; add them to [routes]", short_names(&not_metered))],
-        );
-    }
+    ]);
     rows
 }
 
-fn short_names(methods: &[&str]) -> String {
-    Vec::from_iter(methods.iter().filter_map(|method| method.rsplit('.').next())).join(", ")
+fn time(days: f64) -> String {
+    match days * 86_400.0 {
+        0.0 => "no time".into(),
+        seconds @ ..600.0 => format!("{seconds:.1} seconds"),
+        seconds @ ..3_600.0 => format!("{:.1} minutes", seconds / 60.0),
+        ..86_400.0 => format!("{:.1} hours", days * 24.0),
+        _ => format!("{days:.1} days"),
+    }
+}
+
+fn disk(plan: DiskPlan) -> Rows {
+    let row = |fill: DaysToFill| {
+        let [blobs, with_log, with_chosen_keys] =
+            [fill.blobs, fill.blobs_and_log, fill.blobs_and_log_with_chosen_keys]
+                .map(|days| days.map_or("no bound".into(), time));
+        format!(
+            "blobs: {blobs}; blobs and log: {with_log}; with chosen record keys: {with_chosen_keys}"
+        )
+    };
+    rows!["one account" => row(plan.one_account), "all accounts" => row(plan.all_accounts)]
+}
+
+fn relay(relay: Relay) -> Rows {
+    let standing = |most| relay.standing(most);
+    let mut rows = rows![
+        "the relay takes" => format!("{} from a host of up to {} accounts", relay.limit, grouped(relay.accounts)),
+        "one account" => relay.one_account.map_or("no bound".into(), standing),
+        "all accounts" => relay.all_accounts.map_or(format!("no bound, as {}", relay.why_unbounded()), standing),
+    ];
+    if !relay.not_metered.is_empty() {
+        let names = short_names(&relay.not_metered);
+        rows.extend(rows!["not counted" => format!("{names}; add them to [routes]")]);
+    }
+    rows
 }
