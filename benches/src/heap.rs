@@ -12,7 +12,7 @@ use didbot_benches::{
         traffic, windows,
     },
 };
-use didbot_serve::write_meter::{Account, Call, ManualClock, WriteMeter};
+use didbot_serve::write_meter::{Account, ManualClock, WriteMeter};
 use futures_util::FutureExt;
 
 const ACCOUNTS: usize = 1_000_000;
