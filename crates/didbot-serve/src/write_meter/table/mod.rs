@@ -87,7 +87,7 @@ impl<E: Entry> Table<E> {
     }
 
     /// [`Part::update`], followed by a sweep if one is due.
-    #[inline]
+    #[inline(always)]
     pub(super) fn update<R>(&self, key: Key, change: impl FnOnce(&mut E, Micros) -> R) -> R {
         let mut time = 0;
         let result = self.part(key).update(key, |entry, now| {
@@ -130,7 +130,7 @@ pub(super) struct Part<E: Entry> {
 
 impl<E: Entry> Part<E> {
     /// Hands `change` an account's entry and the time. The entry is made if there is none.
-    #[inline]
+    #[inline(always)]
     pub(super) fn update<R>(&self, key: Key, change: impl FnOnce(&mut E, Micros) -> R) -> R {
         let mut entry = self.entries.entry(key).or_insert_with(|| {
             E::counted(1);

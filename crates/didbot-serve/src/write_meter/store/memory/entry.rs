@@ -2,7 +2,7 @@
 
 use std::{
     array, mem,
-    num::NonZeroU8,
+    num::NonZeroU64,
     sync::{Arc, Mutex, OnceLock},
 };
 
@@ -28,7 +28,7 @@ pub(super) struct Common {
     pub(super) limits: [Arc<Limit>; NAMED],
     /// The first distinct rates that were met, which packed accounts name by their place. An account
     /// with any other rates is not packed, so rates from the host's code take no lasting memory.
-    rates: [OnceLock<Rates>; u8::MAX as usize],
+    rates: [OnceLock<Rates>; 1 << u8::BITS],
     /// It is locked after an account's part of the table, never before.
     shared: Mutex<SharedBuckets>,
 }
@@ -42,14 +42,8 @@ impl Common {
         Self { limits, rates, shared: Mutex::default() }
     }
 
-    #[inline]
-    pub(super) fn rates(&self, place: NonZeroU8) -> &Rates {
-        self.rates[usize::from(place.get() - 1)].get().expect("only a filled place is handed out")
-    }
-
-    fn place_of(&self, rates: &Rates) -> Option<NonZeroU8> {
-        let at = self.rates.iter().position(|place| place.get_or_init(|| *rates) == rates)?;
-        NonZeroU8::MIN.checked_add(at as u8)
+    fn place_of(&self, rates: &Rates) -> Option<u8> {
+        self.rates.iter().position(|place| place.get_or_init(|| *rates) == rates).map(|at| at as u8)
     }
 
     /// Runs one decision or settlement. It has the shared buckets only if it needs them.
@@ -85,7 +79,7 @@ pub(super) enum Entry {
 
 impl Default for Entry {
     fn default() -> Self {
-        Self::Packed(Packed { low: [0; NAMED], high: [0; NAMED], rates: NonZeroU8::MIN })
+        Self::Packed(Packed { low: [0; NAMED], high: NonZeroU64::MIN })
     }
 }
 
@@ -108,34 +102,50 @@ impl table::Entry for Entry {
 }
 
 /// The buckets of ops and bytes, if they have no history and each `full_at` fits in 80 bits.
+///
+/// It is three whole words, because a processor stalls on a copy of narrower fields that were just
+/// written.
 #[derive(Clone, Copy)]
 pub(super) struct Packed {
+    /// The low 64 bits of each `full_at`.
     low: [u64; NAMED],
-    high: [u16; NAMED],
-    /// Their place in [`Common::rates`], plus one. That leaves 0 to mark [`Entry::Unpacked`].
-    pub(super) rates: NonZeroU8,
+    /// From the top: the high 16 bits of ops and of bytes, the place of their rates, and a set bit.
+    /// That bit leaves 0 to mark [`Entry::Unpacked`].
+    high: NonZeroU64,
 }
 
 impl Packed {
     #[inline]
-    fn new([ops, bytes]: [Bucket; NAMED], rates: NonZeroU8) -> Option<Self> {
-        let high = [(ops.full_at >> 64).try_into().ok()?, (bytes.full_at >> 64).try_into().ok()?];
-        Some(Self { low: [ops.full_at as u64, bytes.full_at as u64], high, rates })
+    fn new([ops, bytes]: [Bucket; NAMED], place: u8) -> Option<Self> {
+        let high = |bucket: Bucket| u16::try_from(bucket.full_at >> 64).ok().map(u64::from);
+        let high = NonZeroU64::MIN | high(ops)? << 48 | high(bytes)? << 32 | u64::from(place) << 8;
+        Some(Self { low: [ops.full_at as u64, bytes.full_at as u64], high })
     }
 
     #[inline]
     pub(super) fn bucket(&self, index: usize) -> Bucket {
-        Bucket { full_at: u128::from(self.high[index]) << 64 | u128::from(self.low[index]) }
+        let high = (self.high.get() >> (48 - 16 * index)) as u16;
+        Bucket { full_at: u128::from(high) << 64 | u128::from(self.low[index]) }
+    }
+
+    #[inline]
+    fn place(&self) -> u8 {
+        (self.high.get() >> 8) as u8
+    }
+
+    #[inline]
+    pub(super) fn rates<'a>(&self, common: &'a Common) -> &'a Rates {
+        common.rates[usize::from(self.place())].get().expect("only a filled place is handed out")
     }
 
     #[inline]
     pub(super) fn level(&self, common: &Common, index: usize, now: Micros) -> Level {
-        let rate = common.rates(self.rates)[index];
+        let rate = self.rates(common)[index];
         Level::Bucket { rate, deficit: self.bucket(index).deficit(&rate, now) }
     }
 
     /// The buckets after paying `cost` at `rates`, if both can pay and they stay packed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn after(
         &self,
         common: &Common,
@@ -143,33 +153,32 @@ impl Packed {
         cost: Cost,
         now: Micros,
     ) -> Option<Self> {
-        if common.rates(self.rates) != rates {
-            return self.at_other_rates(common, rates, now)?.after(common, rates, cost, now);
-        }
+        let is_same = self.rates(common) == rates;
+        let packed = if is_same { *self } else { self.at_other_rates(common, *rates, now)? };
         let pay = |index: usize, amount| {
-            let (rate, mut bucket) = (&rates[index], self.bucket(index));
+            let (rate, mut bucket) = (&rates[index], packed.bucket(index));
             bucket.charge(rate, now, amount);
             (bucket.deficit(rate, now) <= rate.scaled(rate.burst)).then_some(bucket)
         };
-        Self::new([pay(OPS, cost.ops)?, pay(BYTES, cost.bytes)?], self.rates)
+        Self::new([pay(OPS, cost.ops)?, pay(BYTES, cost.bytes)?], packed.place())
     }
 
     /// Full buckets can take any rates. Others need a history to change theirs.
     #[cold]
-    fn at_other_rates(&self, common: &Common, rates: &Rates, now: Micros) -> Option<Self> {
-        let place = self.is_idle(common, now).then(|| common.place_of(rates))??;
+    fn at_other_rates(&self, common: &Common, rates: Rates, now: Micros) -> Option<Self> {
+        let place = self.is_idle(common, now).then(|| common.place_of(&rates))??;
         Self::new([Bucket::default(); NAMED], place)
     }
 
     fn is_idle(&self, common: &Common, now: Micros) -> bool {
-        let rates = common.rates(self.rates);
+        let rates = self.rates(common);
         [OPS, BYTES].iter().all(|&index| self.bucket(index).deficit(&rates[index], now) == 0)
     }
 
     fn unpack(&self, common: &Common) -> Counters {
         let mut counters = Counters::default();
         counters.scopes.unscoped.extend([OPS, BYTES].map(|index| {
-            let (rate, bucket) = (common.rates(self.rates)[index], self.bucket(index));
+            let (rate, bucket) = (self.rates(common)[index], self.bucket(index));
             (common.limits[index].id, Counter::Bucket(BucketState { rate, bucket, history: None }))
         }));
         counters
@@ -283,9 +292,8 @@ mod tests {
 
     #[test]
     fn a_bucket_is_packed_only_if_no_bit_is_lost() {
-        let repacked = |full_at| {
-            Some(Packed::new([Bucket { full_at }; NAMED], NonZeroU8::MIN)?.bucket(BYTES).full_at)
-        };
+        let repacked =
+            |full_at| Some(Packed::new([Bucket { full_at }; NAMED], 0)?.bucket(BYTES).full_at);
         assert_eq!([(1 << 80) - 1, 1 << 80].map(repacked), [Some((1 << 80) - 1), None]);
     }
 
@@ -293,6 +301,6 @@ mod tests {
     fn only_so_many_distinct_rates_are_remembered() {
         let common = Common::new(&policy());
         let places = (1..1_000).filter_map(|n| common.place_of(&[Rate::per_hour(n, n); NAMED]));
-        assert!(places.map(NonZeroU8::get).eq(2..=u8::MAX));
+        assert!(places.eq(1..=u8::MAX));
     }
 }

@@ -41,7 +41,7 @@ impl Memory {
     }
 
     /// Spends `cost` if the account is packed and can pay. `None` means that nothing was done.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reserve_packed(
         &self,
         key: Key,
@@ -121,7 +121,7 @@ impl Memory {
         now: Micros,
     ) -> Option<Exceeded> {
         let Entry::Packed(packed) = entry else { return None };
-        let rates = self.common.rates(packed.rates).map(Figures::Bucket);
+        let rates = packed.rates(&self.common).map(Figures::Bucket);
         let is_packed =
             |charge: &Charge<'_>| rates.get(charge.limit.index) == Some(&charge.figures);
         let exceeded = charges.iter().filter_map(|&Charge { limit, amount, .. }| {

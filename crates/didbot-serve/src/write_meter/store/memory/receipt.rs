@@ -79,7 +79,7 @@ impl Receipt {
             Reserved::Packed { buckets, cost } => {
                 let items = [(OPS, cost.ops), (BYTES, cost.bytes)].map(|(index, amount)| Item {
                     limit: common.limits[index].clone(),
-                    figures: Figures::Bucket(common.rates(buckets.rates)[index]),
+                    figures: Figures::Bucket(buckets.rates(common)[index]),
                     scope: None,
                     amount,
                     mark: Mark::Bucket(buckets.bucket(index).into()),
