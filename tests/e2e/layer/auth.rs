@@ -25,7 +25,7 @@ impl FromRequestParts<Arc<AtomicUsize>> for User {
     ) -> Result<Self, Self::Rejection> {
         runs.fetch_add(1, Relaxed);
         tokio::task::yield_now().await;
-        let token = parts.headers.get("authorization").and_then(|it| it.to_str().ok());
+        let token = parts.headers.get("authorization").and_then(|value| value.to_str().ok());
         let name = token.and_then(|token| token.strip_prefix("valid:"));
         name.map(|name| Self(name.into())).ok_or((StatusCode::BAD_REQUEST, "ExpiredToken"))
     }
@@ -41,7 +41,8 @@ impl TryFrom<User> for Account {
 
 fn app(config: &str) -> (Router, Arc<AtomicUsize>) {
     let runs = Arc::default();
-    let handler = async |user: Option<Extension<User>>| user.map(|it| it.0.0).unwrap_or_default();
+    let handler =
+        async |user: Option<Extension<User>>| user.map(|user| user.0.0).unwrap_or_default();
     let layer = meter(config).0.layer().authenticate::<User, _>(Arc::clone(&runs));
     (Router::new().fallback(handler).layer(layer), runs)
 }

@@ -84,6 +84,7 @@ proptest! {
         let app = router(&routes).unwrap().fallback("").layer(meter.layer());
         let app = app.layer(map_request(auth::<Body>));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
+        let budget = runtime.block_on(meter.budget(&"alice".parse()?));
 
         for (account, (method, segments)) in requests.into_iter().enumerate() {
             let path = format!("/{}", segments.join("/"));
@@ -97,7 +98,7 @@ proptest! {
 
             let remaining = (1_000 - 2 - n.parse::<u32>()?).to_string();
             prop_assert_eq!(answer.header("ratelimit-remaining"), Some(&*remaining), "{} {} {:?}", method, path, routes);
-            let call = meter.default_budget().route(method, &path).unwrap();
+            let call = budget.route(method, &path).unwrap();
             if method != "HEAD" {
                 for [name, value] in serde_json::from_slice::<Vec<[String; 2]>>(&answer.body)? {
                     prop_assert_eq!(call.scope(&name), Some(value.as_bytes()), "{} {:?}", path, routes);

@@ -4,7 +4,7 @@ use std::{io, time::Duration};
 
 use axum::body::Body;
 use bytes::Bytes;
-use didbot_serve::write_meter::{Account, WriteMeter};
+use didbot_serve::write_meter::WriteMeter;
 use futures_util::{FutureExt, StreamExt, stream};
 use http::HeaderMap;
 use http_body::Frame;
@@ -12,7 +12,7 @@ use http_body_util::StreamBody;
 use tokio::time::Instant;
 use tower::{Layer, ServiceExt, service_fn};
 
-use crate::harness::app::{App, MIB, batch, chunked, stalled, write};
+use crate::harness::app::{App, MIB, account, batch, chunked, stalled, write};
 
 fn broken(data: &'static str) -> Body {
     Body::from_stream(stream::iter([Ok(data), Err(io::Error::other("reset"))]))
@@ -23,10 +23,11 @@ async fn a_body_of_unknown_length_is_charged_exactly_and_keeps_its_trailers() {
     let trailers = HeaderMap::from_iter([("x-sum".parse().unwrap(), "7".parse().unwrap())]);
     for (route, length) in [("uploadBlob", None), ("uploadBlob", Some(16)), ("applyWrites", None)] {
         let app = App::new("");
-        let chunks = ["{\"writes\"", "", ":[1,2]}"].map(|it| Frame::data(Bytes::from(it)));
+        let chunks = ["{\"writes\"", "", ":[1,2]}"].map(|text| Frame::data(Bytes::from(text)));
         let frames = stream::iter(chunks).chain(stream::iter([Frame::trailers(trailers.clone())]));
-        let head =
-            length.into_iter().fold(write(route), |head, it| head.header("content-length", it));
+        let head = length
+            .into_iter()
+            .fold(write(route), |head, length| head.header("content-length", length));
         let answer = app.send(head, Body::new(StreamBody::new(frames.map(io::Result::Ok)))).await;
         assert_eq!(
             (&*answer.body, answer.header("x-sum")),
@@ -38,32 +39,29 @@ async fn a_body_of_unknown_length_is_charged_exactly_and_keeps_its_trailers() {
 
 #[tokio::test(start_paused = true)]
 async fn a_body_of_known_length_is_charged_first_and_held_to_what_it_said() {
-    for (body, cause) in [
-        (chunked("123456"), "longer than it said"),
-        (chunked("1234"), "shorter than it said"),
-        (broken("1234"), "reset"),
-        (stalled("1234"), "body_timeout"),
+    for (body, cause, bytes) in [
+        (chunked("123456"), "longer than it said", 0),
+        (chunked("1234"), "shorter than it said", 4),
+        (broken("1234"), "reset", 4),
     ] {
         let app = App::new("");
         let answer = app.send(write("uploadBlob").header("content-length", 5), body).await;
         assert_eq!(answer.status, 422);
         assert!(str::from_utf8(&answer.body).unwrap().contains(cause), "{answer:?}");
-        assert_eq!(app.spent().await, (1, 5));
+        assert_eq!(app.spent().await, (1, bytes));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_trickle_does_not_stretch_the_timeout() {
     let app = App::new("limits.body_timeout = '90s'");
-    for (head, status) in
-        [(write("putRecord").header("content-length", 999), 422), (write("putRecord"), 408)]
-    {
+    for head in [write("putRecord").header("content-length", 999), write("putRecord")] {
         let trickle = stream::repeat("x")
-            .then(|it| tokio::time::sleep(Duration::from_secs(7)).map(move |()| it));
+            .then(|byte| tokio::time::sleep(Duration::from_secs(7)).map(move |()| byte));
         let start = Instant::now();
         assert_eq!(
             app.send(head, Body::from_stream(trickle.map(io::Result::Ok))).await.status,
-            status
+            408
         );
         assert_eq!(start.elapsed(), Duration::from_secs(90));
     }
@@ -124,7 +122,7 @@ async fn an_account_has_at_most_its_bytes_burst_being_read() {
     for (each, left) in [(2 * MIB, 0), (2 * MIB - 1, 4)] {
         let app = App::new("");
         let mut stalls = Vec::from_iter(
-            (0..4).map(|_| app.send(write("putRecord"), stalled(vec![0; each])).boxed()),
+            (0..4).map(|_| app.send(write("applyWrites"), stalled(vec![0; each])).boxed()),
         );
         assert!(stalls.iter_mut().all(|stall| stall.now_or_never().is_none()));
         let refused = app.send(write("applyWrites"), batch(1)).await;
@@ -187,48 +185,53 @@ async fn a_refused_body_within_the_limits_is_discarded_whole_unless_it_pauses_fo
     }
 }
 
-/// A write by `account` whose length is not stated.
-fn unsized_write(account: &str, body: Body) -> http::Request<Body> {
-    let mut request = write("putRecord").body(body).unwrap();
-    request.headers_mut().insert("x-account", account.parse().unwrap());
-    request
+/// A batch by `name` whose length is not stated.
+fn batch_by(name: &str, body: Body) -> http::Request<Body> {
+    let head = http::Request::post("/xrpc/com.atproto.repo.applyWrites");
+    head.extension(account(name)).body(body).unwrap()
+}
+
+fn padded_batch(bytes: usize) -> Body {
+    chunked(batch(1) + &" ".repeat(bytes - batch(1).len()))
 }
 
 #[tokio::test]
 async fn all_accounts_share_max_buffered_bytes_and_a_small_body_always_passes() {
-    let app = App::new("limits.max_buffered_bytes = '3 MiB'\naccounts.exempt.exempt = true");
-    let send = |account, body| app.router.clone().oneshot(unsized_write(account, body));
-    let status = async |len| send("carol", chunked(vec![0; len])).await.unwrap().status();
+    let app = App::new("limits.max_buffered_bytes = '5 MiB'\naccounts.exempt.exempt = true");
+    let send = |account, body| app.router.clone().oneshot(batch_by(account, body));
+    let status = async |len| send("carol", padded_batch(len)).await.unwrap().status();
 
-    let mut first = send("bob", stalled(vec![0; 2 * MIB])).boxed();
-    assert!((&mut first).now_or_never().is_none());
+    let mut stalls =
+        Vec::from(["bob", "dan"].map(|name| send(name, stalled(vec![0; 2 * MIB])).boxed()));
+    assert!(stalls.iter_mut().all(|stall| stall.now_or_never().is_none()));
     assert_eq!([status(MIB + 1).await, status(MIB).await], [503, 200]);
 
-    let mut second = send("exempt", stalled(vec![0; MIB])).boxed();
-    assert!((&mut second).now_or_never().is_none());
+    let mut last = send("exempt", stalled(vec![0; MIB])).boxed();
+    assert!((&mut last).now_or_never().is_none());
     assert_eq!(status(64 << 10).await, 200);
-    let refused = send("alice", chunked(vec![0; (64 << 10) + 1])).await.unwrap();
+    let refused = send("alice", padded_batch((64 << 10) + 1)).await.unwrap();
     assert_eq!((refused.status().as_u16(), &refused.headers()["retry-after"]), (503, &1.into()));
     assert_eq!(app.spent().await, (0, 0));
 
-    drop(first);
+    stalls.pop();
     assert_eq!(status(2 * MIB).await, 200);
 }
 
 #[tokio::test]
-async fn a_body_counts_as_buffered_until_its_handler_takes_it() {
-    let meter = WriteMeter::new(&"limits.max_buffered_bytes = '2 MiB'".parse().unwrap()).unwrap();
+async fn one_account_has_a_quarter_of_max_buffered_bytes_until_its_handlers_take_it() {
+    let config = "limits.max_buffered_bytes = '16 MiB'\nwrites.bytes_burst = '1 GiB'";
+    let meter = WriteMeter::new(&config.parse().unwrap()).unwrap();
     let hand_back = service_fn(|request: http::Request<Body>| async {
         Ok::<_, std::convert::Infallible>(http::Response::new(request.into_body()))
     });
-    let send = async |len| {
-        let mut request = unsized_write("alice", chunked(vec![0; len]));
-        request.extensions_mut().insert("alice".parse::<Account>().unwrap());
+    let send = async |name| {
+        let request = batch_by(name, padded_batch(2 * MIB));
         meter.layer().layer(hand_back).oneshot(request).await.unwrap()
     };
 
-    let unread = send(2 * MIB).await;
-    assert_eq!(send(MIB).await.status(), 503);
+    let [unread, _also_unread] = [send("alice").await, send("alice").await];
+    assert_eq!(send("alice").await.headers()["ratelimit-name"], "in_flight");
+    assert_eq!(send("bob").await.status(), 200);
     let kept = axum::body::to_bytes(unread.into_body(), usize::MAX).await.unwrap();
-    assert_eq!((send(2 * MIB).await.status().as_u16(), kept.len()), (200, 2 * MIB));
+    assert_eq!((send("alice").await.status().as_u16(), kept.len()), (200, 2 * MIB));
 }

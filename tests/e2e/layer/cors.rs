@@ -58,7 +58,7 @@ async fn a_page_reads_the_refusal_and_its_wait_only_if_cors_is_added_after_the_m
     let cors = CorsLayer::new().allow_origin(Any).allow_headers(Any);
     let exposing = |names: &[&'static str]| {
         cors.clone()
-            .expose_headers(Vec::from_iter(names.iter().map(|it| HeaderName::from_static(it))))
+            .expose_headers(Vec::from_iter(names.iter().copied().map(HeaderName::from_static)))
     };
     let whole_list = exposing(&["x-request-id", "retry-after", "retry-after-ms", "ratelimit-name"]);
     let api = Router::new()
@@ -74,8 +74,8 @@ async fn a_page_reads_the_refusal_and_its_wait_only_if_cors_is_added_after_the_m
     assert_eq!(
         seen,
         json!({
-            "outside": {"admitted": "999", "refused": refused, "waits": waits},
-            "inside": {"admitted": "998", "refused": null},
+            "outside": {"admitted": "0", "refused": refused, "waits": waits},
+            "inside": {"admitted": "0", "refused": null},
             // tower-http puts its own list of exposed headers in place of the meter's.
             "own-list": {"admitted": null, "refused": refused, "waits": [null, null, null]},
             "whole-list": {"admitted": null, "refused": refused, "waits": waits},

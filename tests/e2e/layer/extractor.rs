@@ -119,7 +119,7 @@ async fn the_handler_gets_its_own_callers_value_from_one_query() {
     let (app, keys) = (app(&meter, &db), ["a/pro/1", "b/pro/2", "c/pro/3"]);
     for (key, answer) in keys.iter().zip(join_all(keys.map(|key| add(&app, key, 3))).await) {
         assert_eq!(answer.body, format!("{key} added 3 to p"));
-        assert_eq!(answer.header("ratelimit-remaining"), Some("97"));
+        assert_eq!(answer.header("ratelimit-remaining"), Some("3"));
     }
     assert_eq!(db.queries(), 3);
 
@@ -156,6 +156,19 @@ async fn a_caller_who_has_no_account_cannot_use_one_that_was_there_before() {
 }
 
 #[tokio::test]
+async fn the_account_that_one_meters_extractor_finds_is_no_other_meters() {
+    let ((teams, _), (users, _), db) = (meter(CONFIG), meter(CONFIG), Db::default());
+    let app = routes(&db).layer(users.layer()).layer(layer(&teams, &db));
+    let app = app.layer(axum::middleware::map_request(auth::<axum::body::Body>));
+    let by_alice = adding("team/free/1").header("x-account", "alice");
+    assert_eq!(Answer::of(&app, by_alice, r#"{"items":[0,0]}"#).await.status, 200);
+    add(&app, "team/free/1", 1).await.refused(401, "AuthMissing");
+    for (meter, name, left) in [(&teams, "team", 8), (&users, "alice", 8), (&users, "team", 10)] {
+        assert_eq!(meter.budget(&account(name)).await.ops().unwrap().remaining(), Some(left));
+    }
+}
+
+#[tokio::test]
 async fn every_refusal_is_in_the_apps_format_and_a_rejection_is_left_alone() {
     let ((meter, _clock), db) = (meter(CONFIG), Db::default());
     let as_text = |refusal: &Refusal| (refusal.status(), refusal.kind().as_str());
@@ -183,7 +196,7 @@ async fn every_refusal_is_in_the_apps_format_and_a_rejection_is_left_alone() {
 async fn no_spelling_that_the_handler_accepts_gets_a_batch_for_less() {
     let (app, key) = (app(&meter(CONFIG).0, &Db::default()), "a/free/1");
     let escaped = Answer::of(&app, adding(key), r#"{"\u0069tems":[0,0,0]}"#).await;
-    assert_eq!((escaped.status, escaped.header("ratelimit-remaining")), (200, Some("7")));
+    assert_eq!((escaped.status, escaped.header("ratelimit-remaining")), (200, Some("3")));
 
     // serde also reads a struct from an array of its fields.
     let positional = "[[0,0,0]]";

@@ -27,10 +27,7 @@ async fn a_rest_api_under_nest_is_metered_however_its_paths_are_spelled() {
     let app = Router::new().nest("/v1", api.layer(meter.layer())).layer(map_request(auth::<Body>));
     let send = async |method, path| Answer::of(&app, request(method, path), "").await;
 
-    assert_eq!(
-        send("POST", "/v1/channels/a/lines").await.header("ratelimit-remaining"),
-        Some("998")
-    );
+    assert_eq!(send("POST", "/v1/channels/a/lines").await.header("ratelimit-remaining"), Some("0"));
     for (method, path) in [
         ("POST", "/v1/channels/a/lines?x=1"),
         ("POST", "/v1/CHANNELS/a/Lines/"),
@@ -139,5 +136,5 @@ async fn an_app_without_the_built_in_routes_pays_for_each_element_of_its_own_bat
     let message = send(r#"{"writes": [1]}"#).await.refused(400, "InvalidRequest");
     assert!(message.contains("no `items` array"), "{message}");
     assert_eq!(app.send(request("POST", "/com.atproto.repo.putRecord"), "{}").await.status, 200);
-    assert_eq!((app.spent().await.0, app.handled()), (8, 3));
+    assert_eq!((app.spent().await.0, app.handled()), (9, 3));
 }

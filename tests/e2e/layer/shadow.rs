@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -14,6 +13,7 @@ use futures_util::{StreamExt, stream};
 use http::Request;
 use metrics_exporter_prometheus::PrometheusBuilder;
 
+use super::Log;
 use crate::harness::app::{Answer, App, account, batch, chunked, ms, write};
 
 const CONFIG: &str = "
@@ -126,9 +126,10 @@ async fn the_hook_sees_the_refusal_that_shadow_mode_lets_pass() {
     let hook_seen = Arc::clone(&seen);
     let config =
         format!("{CONFIG}meter.mode = 'shadow'").replace("limit = 1,", "limit = 1, period = '1h',");
-    let meter = WriteMeter::builder(&config.parse().unwrap()).on_decision(move |it| {
-        let (account, limit) = (it.account().unwrap(), it.refusal().and_then(|it| it.limit()));
-        let line = format!("{account} {} {limit:?} {}", it.call().name(), it.is_enforced());
+    let meter = WriteMeter::builder(&config.parse().unwrap()).on_decision(move |decision| {
+        let (account, route) = (decision.account().unwrap(), decision.call().name());
+        let limit = decision.refusal().and_then(|refusal| refusal.limit());
+        let line = format!("{account} {route} {limit:?} {}", decision.is_enforced());
         hook_seen.lock().unwrap().push(line);
     });
     let meter = meter.build().unwrap();
@@ -141,11 +142,7 @@ async fn the_hook_sees_the_refusal_that_shadow_mode_lets_pass() {
 
 #[tokio::test]
 async fn a_flood_of_refusals_does_not_flood_the_log() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let log = tracing_subscriber::fmt().with_ansi(false).with_writer(file.reopen().unwrap());
-    // With one subscriber, tracing would cache the lack of interest of other tests' threads.
-    let _second = tracing::Dispatch::new(tracing_subscriber::registry());
-    let _logging = tracing::subscriber::set_default(log.finish());
+    let log = Log::start();
     let app = App::new("windows.puts = { limit = 1, period = '1m', routes = ['putRecord'] }");
     let (mallory, put) = (account("mal\nlory"), Call::new("putRecord"));
     for _ in 0..=1_000 {
@@ -155,7 +152,7 @@ async fn a_flood_of_refusals_does_not_flood_the_log() {
     for _ in 0..2 {
         app.send(Request::post("/xrpc/com.atproto.repo.putRecord"), "").await;
     }
-    let log = fs::read_to_string(file.path()).unwrap();
+    let log = log.text();
     let first = r#"account="mal\nlory" route="putRecord" error="RateLimitExceeded" limit="puts" wait_ms=60000"#;
     assert_eq!((log.matches(first).count(), log.matches("layer order").count()), (20, 1), "{log}");
     assert!(log.lines().count() == 22 && log.ends_with("unlogged=980\n"), "{log}");

@@ -117,6 +117,29 @@ async fn a_body_that_was_asked_for_and_then_refused_is_drained() {
     assert_eq!(caller.status().await, 413);
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn an_upload_that_is_cut_off_reads_its_refusal_after_sending_the_rest() {
+    let mut caller =
+        Caller::start(&App::new(CONFIG), "uploadBlob", "transfer-encoding: chunked").await;
+    caller.send(format!("3000000\r\n{}\r\n0\r\n\r\n", "x".repeat(0x300_0000))).await;
+    assert_eq!(caller.status().await, 413);
+}
+
+#[tokio::test]
+async fn a_caller_that_hangs_up_while_held_is_not_waited_for() {
+    let app = App::new("meter.hold = '1h'\nwrites.ops_per_hour = 6\ncalls.in_flight = 1");
+    drop(app.meter.charge(&account("alice"), &Call::new("all").with_ops(1_000)).await.unwrap());
+    let headers = "content-length: 900000\r\nexpect: 100-continue";
+    let mut caller = Caller::start(&app, "putRecord", headers).await;
+    assert_eq!(caller.status().await, 100);
+    caller.send(vec![0; 900_000]).await;
+    drop(caller);
+    let free = Call::new("free").with_ops(0);
+    until("its place is free", async || app.meter.charge(&account("alice"), &free).await.is_ok())
+        .await;
+    assert_eq!((app.handled(), app.spent().await), (0, (1_000, 0)));
+}
+
 #[tokio::test]
 async fn a_chunked_body_arrives_with_its_trailers() {
     let app = App::new(CONFIG);
@@ -128,8 +151,8 @@ async fn a_chunked_body_arrives_with_its_trailers() {
 }
 
 #[tokio::test]
-async fn a_caller_that_breaks_off_stays_charged_only_if_it_was_admitted() {
-    for (route, status, spent) in [("uploadBlob", 422, (1, 100)), ("applyWrites", 400, (0, 0))] {
+async fn a_caller_that_breaks_off_pays_for_what_came_and_only_if_it_was_admitted() {
+    for (route, status, spent) in [("uploadBlob", 422, (1, 1)), ("applyWrites", 400, (0, 0))] {
         let app = App::new(CONFIG);
         let mut caller = Caller::start(&app, route, "content-length: 100").await;
         caller.send("{").await;

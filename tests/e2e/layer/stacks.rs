@@ -20,7 +20,8 @@ where
     F: Future<Output = u16> + Send + 'static,
 {
     let statuses = join_all((0..1_500).map(|n| tokio::spawn(send(n)))).await;
-    let count = |status| statuses.iter().filter(|it| *it.as_ref().unwrap() == status).count();
+    let count =
+        |status| statuses.iter().filter(|joined| *joined.as_ref().unwrap() == status).count();
     assert_eq!((count(200), count(429)), (1_000, 500));
 }
 

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{
     account::Account,
-    calls::{CallLimiter, InFlight},
+    calls::{CallLimiter, CallsLeft, InFlight},
     charge::{Charge, Charges, Payer, check_size},
     decide::{Active, Decider},
     held::QueueId,
@@ -24,6 +24,7 @@ pub(super) struct Attempt<'a> {
     pub(super) payer: Payer<'a>,
     route: &'a Route,
     in_flight: Option<InFlight>,
+    pub(super) calls_left: Option<CallsLeft>,
     /// A limit that has refused it already. The store is still asked, as it may have a longer wait.
     pub(super) exceeded: Option<Box<Exceeded>>,
     /// How `[calls]` refused it, if it may wait for that instead.
@@ -57,7 +58,16 @@ impl<'a> Attempt<'a> {
         route: &'a Route,
     ) -> Self {
         let payer = decider.payer(active, account);
-        Self { decider, active, payer, route, in_flight: None, exceeded: None, owed_call: None }
+        Self {
+            decider,
+            active,
+            payer,
+            route,
+            in_flight: None,
+            calls_left: None,
+            exceeded: None,
+            owed_call: None,
+        }
     }
 
     fn enter(&mut self, call: &Call) {
@@ -75,7 +85,7 @@ impl<'a> Attempt<'a> {
             }
         };
         match entered {
-            Ok(in_flight) => self.in_flight = in_flight,
+            Ok(entered) => (self.in_flight, self.calls_left) = entered,
             Err(exceeded) if self.may_hold(&exceeded) => self.owed_call = Some(exceeded.into()),
             Err(exceeded) => self.exceeded = Some(exceeded.into()),
         }
@@ -169,7 +179,8 @@ impl Attempt<'_> {
             let place = held.join(self.payer.key, self.calls_queue(call), 1);
             let place = place.ok_or_else(|| Cause::Exceeded(*exceeded.clone()))?;
             let enter = || async { calls.enter(&self.payer, call).map_err(Cause::Exceeded) };
-            self.in_flight = place.wait(*exceeded, deadline, &mut while_held, enter).await?;
+            (self.in_flight, self.calls_left) =
+                place.wait(*exceeded, deadline, &mut while_held, enter).await?;
         }
 
         let (exceeded, queue) = match self.behind_held_calls(call).await {
@@ -230,6 +241,7 @@ impl Attempt<'_> {
         let first = longest.as_ref().filter(|longest| *longest.name == *limit.name);
         let behind = Exceeded {
             name: (*limit.name).into(),
+            unit: limit.unit,
             is_shared: limit.is_shared,
             wait: first.map_or(0, |first| first.wait).saturating_add(rest),
             cost: amount,

@@ -1,16 +1,14 @@
-//! Bounds the memory of bodies that must be read before they can be charged.
+//! Bounds the memory of bodies that are read before they are charged.
 //!
-//! There are two bounds. An account may have at most its bytes burst being read, since it has paid
-//! for none of that. All accounts together may have at most `max_buffered_bytes` in memory, from
-//! when a byte is read until the handler takes it.
+//! A byte counts from when it is read until the handler takes it. All accounts together may have
+//! `max_buffered_bytes`. One account may have a quarter of that, and no more than its bytes burst.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex},
 };
+
+use didbot_budget::Unit;
 
 use super::{
     refusal::{Cause, Exceeded},
@@ -18,101 +16,88 @@ use super::{
     table::{Key, Prehashed},
 };
 
-/// A body up to this size counts towards the total, but is never refused for it.
-const SMALL_BODY_BYTES: u64 = 64 * 1024;
+/// A body up to this size is read whole if it states no length, and is never refused for what
+/// other accounts have in memory.
+pub(super) const SMALL_BODY_BYTES: u64 = 64 * 1024;
+
+#[derive(Clone, Default)]
+pub(super) struct Buffers(Arc<Mutex<InMemory>>);
 
 #[derive(Default)]
-pub(super) struct Buffers {
-    of_accounts: Mutex<HashMap<Key, u64, Prehashed>>,
-    total: Arc<AtomicU64>,
+struct InMemory {
+    of_accounts: HashMap<Key, u64, Prehashed>,
+    total: u64,
 }
 
-/// The bytes of a body that is being read. They count for both bounds.
-pub(super) struct Reservation<'a> {
-    buffers: &'a Buffers,
-    account: Key,
-    max_for_account: u64,
-    max_total: u64,
+/// The most bytes in memory.
+#[derive(Clone, Copy)]
+pub(super) struct BufferLimits {
     of_account: u64,
-    of_total: Buffered,
+    total: u64,
 }
 
-/// The bytes of one body that count towards the total, until this is dropped.
-pub(super) struct Buffered {
-    total: Arc<AtomicU64>,
+impl BufferLimits {
+    /// There is always room for the largest body that must be read, and for another account's too.
+    pub(super) fn new(max_buffered_bytes: u64, largest_read: u64) -> Self {
+        let of_account = (max_buffered_bytes / 4).max(largest_read).max(SMALL_BODY_BYTES);
+        Self { of_account, total: max_buffered_bytes.max(of_account.saturating_mul(2)) }
+    }
+}
+
+/// The bytes of one body. They count until they are released, or this is dropped.
+pub(super) struct Reservation {
+    buffers: Buffers,
+    account: Key,
+    limits: BufferLimits,
     bytes: u64,
 }
 
 impl Buffers {
-    /// `max_for_account` is `None` for an exempt account.
+    /// `burst` is that of the account's bytes, or `None` if it is exempt.
     pub(super) fn reservation(
         &self,
         account: Key,
-        max_for_account: Option<u64>,
-        max_total: u64,
-    ) -> Reservation<'_> {
-        Reservation {
-            buffers: self,
-            account,
-            max_for_account: max_for_account.unwrap_or(u64::MAX),
-            max_total,
-            of_account: 0,
-            of_total: self.nothing_buffered(),
-        }
-    }
-
-    fn nothing_buffered(&self) -> Buffered {
-        Buffered { total: Arc::clone(&self.total), bytes: 0 }
+        burst: Option<u64>,
+        mut limits: BufferLimits,
+    ) -> Reservation {
+        limits.of_account = limits.of_account.min(burst.unwrap_or(u64::MAX));
+        Reservation { buffers: self.clone(), account, limits, bytes: 0 }
     }
 }
 
-impl Reservation<'_> {
+impl Reservation {
     pub(super) fn grow(&mut self, more: u64) -> Result<(), Cause> {
-        // The total grows only under this lock, so it cannot grow between the check and the add.
-        let mut of_accounts = lock(&self.buffers.of_accounts);
+        let InMemory { of_accounts, total } = &mut *lock(&self.buffers.0);
         let of_account = of_accounts.entry(self.account).or_default();
-        let left = self.max_for_account.saturating_sub(*of_account);
+        let left = self.limits.of_account.saturating_sub(*of_account);
         if more > left {
-            let exceeded = Exceeded::in_flight(self.max_for_account);
-            return Err(Cause::Exceeded(Exceeded { cost: more, left, ..exceeded }));
+            let exceeded = Exceeded::in_flight(self.limits.of_account);
+            let exceeded = Exceeded { unit: Unit::Bytes, cost: more, left, ..exceeded };
+            return Err(Cause::Exceeded(exceeded));
         }
-        let total = &self.buffers.total;
-        if self.of_account + more > SMALL_BODY_BYTES && total.load(Relaxed) + more > self.max_total
-        {
+        if self.bytes + more > SMALL_BODY_BYTES && *total + more > self.limits.total {
             return Err(Cause::BuffersFull);
         }
-        total.fetch_add(more, Relaxed);
+        *total += more;
         *of_account += more;
-        self.of_account += more;
-        self.of_total.bytes += more;
+        self.bytes += more;
         Ok(())
     }
 
-    /// Frees the account's part. What was read still counts towards the total.
-    pub(super) fn finish(mut self) -> Buffered {
-        std::mem::replace(&mut self.of_total, self.buffers.nothing_buffered())
-    }
-}
-
-impl Drop for Reservation<'_> {
-    fn drop(&mut self) {
-        if let Entry::Occupied(mut bytes) = lock(&self.buffers.of_accounts).entry(self.account) {
-            *bytes.get_mut() -= self.of_account;
-            if *bytes.get() == 0 {
-                bytes.remove();
+    pub(super) fn release(&mut self, bytes: u64) {
+        let InMemory { of_accounts, total } = &mut *lock(&self.buffers.0);
+        self.bytes -= bytes;
+        *total -= bytes;
+        if let Entry::Occupied(mut of_account) = of_accounts.entry(self.account) {
+            *of_account.get_mut() -= bytes;
+            if *of_account.get() == 0 {
+                of_account.remove();
             }
         }
     }
 }
 
-impl Buffered {
-    pub(super) fn release(&mut self, bytes: u64) {
-        self.bytes -= bytes;
-        self.total.fetch_sub(bytes, Relaxed);
-    }
-}
-
-impl Drop for Buffered {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.release(self.bytes);
     }

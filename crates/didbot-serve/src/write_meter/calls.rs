@@ -2,14 +2,18 @@
 //!
 //! They guard this process, so they stay in its memory whatever the store.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    num::NonZeroU32,
+    sync::{Arc, OnceLock},
+};
 
-use didbot_budget::{Bucket, Call, Micros, Rate, name};
+use didbot_budget::{Bucket, Call, Micros, Rate, Unit, name};
 
 use super::{
     charge::Payer,
     clock::Clock,
     refusal::Exceeded,
+    store::Quota,
     table::{Entry, Key, Part, Scopes, Secret, Table},
 };
 
@@ -44,6 +48,15 @@ impl CallState {
         })
     }
 
+    fn left(&self, now: Micros) -> Option<CallsLeft> {
+        let (bucket, rate) = self.bucket?;
+        Some(CallsLeft {
+            per_second: NonZeroU32::new(rate.refill.try_into().ok()?)?,
+            burst: rate.burst.try_into().ok()?,
+            deficit: bucket.deficit(&rate, now).try_into().ok()?,
+        })
+    }
+
     fn idle_at(&self) -> Micros {
         match self.in_flight {
             0 => self.bucket.map_or(0, |(bucket, rate)| rate.time_for(bucket.full_at)),
@@ -75,10 +88,10 @@ impl CallLimiter {
         &self,
         payer: &Payer<'_>,
         call: &Call,
-    ) -> Result<Option<InFlight>, Exceeded> {
+    ) -> Result<(Option<InFlight>, Option<CallsLeft>), Exceeded> {
         let (limits, max_scopes) = (&payer.policy.options().calls, payer.policy.max_scopes());
         let (key, scope) = (payer.key, self.scope_of(payer, call));
-        self.table().update(key, |scopes, now| {
+        let left = self.table().update(key, |scopes, now| {
             let room = scopes.make_room(scope.as_slice(), max_scopes, now);
             room.map_err(|idle_at| Exceeded::scopes(max_scopes, idle_at, now))?;
             let mut state = scopes.get(scope).copied().unwrap_or_default();
@@ -97,10 +110,10 @@ impl CallLimiter {
                 at_cap.map_or(Ok(()), Err)
             };
             scopes.update(scope, |kept| *kept = state, CallState::idle_at);
-            outcome
+            outcome.map(|()| state.left(now))
         })?;
         let counted = || Counted { part: self.table().part(key).clone(), key, scope };
-        Ok(limits.in_flight.map(|_| InFlight(Box::new(counted()))))
+        Ok((limits.in_flight.map(|_| InFlight(Box::new(counted()))), left))
     }
 
     /// How the bucket would refuse the next attempt, if it would.
@@ -117,6 +130,29 @@ impl CallLimiter {
     pub(super) fn scope_of(&self, payer: &Payer<'_>, call: &Call) -> Option<Key> {
         let name = payer.policy.options().calls.scope.as_ref()?;
         Some(self.secret.scope(name, payer.scope(name, call)?))
+    }
+}
+
+/// The bucket, just after a call has spent from it. It is kept small, as each request carries one.
+#[derive(Clone, Copy)]
+pub(super) struct CallsLeft {
+    per_second: NonZeroU32,
+    burst: u32,
+    deficit: u64,
+}
+
+impl CallsLeft {
+    pub(super) fn quota(self) -> Quota {
+        let rate = Rate::per_second(self.per_second.get().into(), self.burst.into());
+        Quota {
+            name: name::CALLS.into(),
+            unit: Unit::Calls,
+            amount: 1,
+            size: rate.burst,
+            left: rate.remaining(self.deficit.into()),
+            reset_in: rate.time_for(self.deficit.into()),
+            span: rate.time_to_fill(),
+        }
     }
 }
 

@@ -69,6 +69,11 @@ impl<'a> Payer<'a> {
         Some([self.plan.figures[OPS]?.rate()?, self.plan.figures[BYTES]?.rate()?])
     }
 
+    /// What bounds its bodies in memory: its key, and its bytes burst unless it is exempt.
+    pub(super) fn reader(&self) -> (Key, Option<u64>) {
+        (self.key, self.rates().map(|[_, bytes]| bytes.burst))
+    }
+
     /// The charges of a call. `lacks_scope` hears of each limit that is skipped for want of its scope.
     ///
     /// A charge of no ops or no bytes is kept, since settling may raise it. It waits only while its
@@ -208,6 +213,9 @@ pub(super) enum Settlement {
 }
 
 impl Settlement {
+    /// It leaves every charge as it is.
+    pub(super) const UNCHANGED: Self = Self::Spent(Spent { ops: None, bytes: None, outcome: None });
+
     /// What a call that was charged `charged` of `limit` should have been charged.
     pub(super) fn amount(self, limit: &Limit, charged: u64) -> u64 {
         let Self::Spent(spent) = self else { return 0 };

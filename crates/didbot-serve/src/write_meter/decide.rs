@@ -16,7 +16,7 @@ use http::Extensions;
 
 use super::{
     account::Account,
-    buffers::Buffers,
+    buffers::{BufferLimits, Buffers},
     calls::CallLimiter,
     charge::{Identity, Payer},
     clock::Clock,
@@ -54,6 +54,7 @@ pub(super) struct Active {
     /// `[addresses]`, set or not.
     pub(super) addresses: AddressesSection,
     pub(super) largest_body: u64,
+    pub(super) buffer_limits: BufferLimits,
     metrics: Metrics,
     // Mistakes in the host's code, each of which is logged once.
     unknown_plan: Once,
@@ -67,7 +68,10 @@ impl Active {
         for warning in config.warnings(&policy).0 {
             tracing::warn!("{warning}");
         }
+        let read_whole = policy.charged_routes().filter(|route| route.reads_body());
+        let largest_read = read_whole.filter_map(|route| route.max_bytes).max().unwrap_or(0);
         Ok(Self {
+            buffer_limits: BufferLimits::new(config.limits.max_buffered_bytes, largest_read),
             addresses: config.addresses.clone().unwrap_or_default(),
             largest_body: policy.largest_body(),
             metrics: Metrics::new(&policy, config.meter.mode == Mode::Enforce),
@@ -224,16 +228,42 @@ impl Decider {
         let (outcome, is_enforced) = (outcome.map_err(Refusal), active.is_enforced());
         let (refusal, held) =
             (outcome.as_ref().err(), outcome.as_ref().ok().and_then(Permit::held));
+        let decision = self.decision(active, account, call);
+        self.report(active, route, Decision { refusal, held, extensions, ..decision });
+        if outcome.is_err() && !is_enforced { Ok(Permit::free()) } else { outcome }
+    }
+
+    /// The decision that a call was admitted at once.
+    #[inline]
+    pub(super) fn decision<'a>(
+        &self,
+        active: &Active,
+        account: Option<&'a Account>,
+        call: &'a Call,
+    ) -> Decision<'a> {
         let is_exempt = self.observer.has_hook()
             && account.filter(|account| account.address().is_none()).is_some_and(|account| {
                 let own =
                     active.policy.plans().account(account.as_str(), || self.clock.wall_time());
                 own.is_some_and(|own| own.plan.is_exempt)
             });
-        let decision =
-            Decision { account, call, refusal, held, is_enforced, is_exempt, extensions };
+        let is_enforced = active.is_enforced();
+        let (refusal, held, extensions) = (None, None, None);
+        Decision {
+            account,
+            call,
+            refusal,
+            held,
+            is_enforced,
+            is_exempt,
+            is_cut_off: false,
+            extensions,
+        }
+    }
+
+    #[inline]
+    pub(super) fn report(&self, active: &Active, route: &Route, decision: Decision<'_>) {
         self.observer.observe(decision, route, &active.metrics);
-        if outcome.is_err() && !is_enforced { Ok(Permit::free()) } else { outcome }
     }
 
     /// Charges a call that was admitted earlier. Nothing can refuse it, and nobody hears of it.

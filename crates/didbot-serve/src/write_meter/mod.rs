@@ -61,6 +61,7 @@ mod http;
 mod meter;
 
 mod attempt;
+mod upload;
 
 mod decide;
 
@@ -91,7 +92,7 @@ pub use self::{
     clock::{Clock, ManualClock},
     config::{Config, ConfigError, WritesSection},
     http::{
-        BudgetService, Refund, ResponseFuture, WriteMeterLayer, WriteMeterService, discard,
+        BudgetService, Refund, ResponseFuture, WriteMeterLayer, WriteMeterService,
         take_authenticated,
     },
     meter::{WriteMeter, WriteMeterBuilder},

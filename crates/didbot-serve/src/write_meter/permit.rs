@@ -55,7 +55,7 @@ impl Permit {
     ///
     /// It never leaves more in a bucket than if the call had not come, so a late refund gives back
     /// less, or nothing. What the call spent of `[calls]` stays spent.
-    pub async fn refund(self) {
+    pub async fn refund(mut self) {
         self.close(Settlement::Refund).await;
     }
 
@@ -74,7 +74,7 @@ impl Permit {
     /// Settling for less is a partial [refund](Self::refund). Settling for more is never refused.
     /// The account's limits go into debt, and its later calls wait until that is worked off.
     /// Limits that count calls stay as they were charged.
-    pub async fn settle(self, spent: Spent) {
+    pub async fn settle(mut self, spent: Spent) {
         self.close(Settlement::Spent(spent)).await;
     }
 
@@ -99,11 +99,16 @@ impl Permit {
     }
 
     /// Settles the call, and tells its tightest limit afterwards.
-    pub(super) async fn close(self, settlement: Settlement) -> Option<Quota> {
+    pub(super) async fn close(&mut self, settlement: Settlement) -> Option<Quota> {
         if !self.is_changed_by(settlement) {
             return self.quota();
         }
-        self.receipt?.settle(settlement).await
+        self.take_receipt()?.settle(settlement).await
+    }
+
+    /// Hands its charge to whoever will settle it. The call is still in flight.
+    pub(super) fn take_receipt(&mut self) -> Option<Receipt> {
+        self.receipt.take()
     }
 
     /// Its tightest limit, just after the charge.

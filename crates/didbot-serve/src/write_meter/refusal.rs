@@ -11,6 +11,8 @@ const UNAVAILABLE_WAIT: Duration = Duration::from_secs(1);
 
 /// Why a call was not admitted. It did nothing, and spent nothing of any bucket or window.
 ///
+/// The one exception is an upload that is [cut off](super::Decision::is_cut_off) on its way.
+///
 /// ```
 /// # use didbot_serve::write_meter::*;
 /// # #[tokio::main(flavor = "current_thread")]
@@ -52,6 +54,11 @@ pub(super) enum Cause {
     Charset,
     #[error("a write needs an authenticated account")]
     NoAccount,
+    #[error(
+        "the server does not tell the meter its callers' addresses; with axum, serve \
+         `app.into_make_service_with_connect_info::<SocketAddr>()`"
+    )]
+    NoAddress,
     #[error("the server holds too many large bodies; retry in {} ms", UNAVAILABLE_WAIT.as_millis())]
     BuffersFull,
     #[cfg_attr(not(feature = "redis"), expect(dead_code))]
@@ -72,12 +79,14 @@ pub enum RefusalKind {
     AuthMissing,
     /// 403: a call that spends a limit whose figure is 0 for its account.
     Forbidden,
-    /// 408: `body_timeout` passed while the meter read the body.
+    /// 408: `body_timeout` passed before the body had all come.
     RequestTimeout,
     /// 413: a call that is over its route's limit, or larger than a full bucket.
     PayloadTooLarge,
     /// 415: an encoded body, or one that must be read and states a charset other than UTF-8.
     UnsupportedMediaType,
+    /// 500: an address must pay, and the server has not put the peer's into the request.
+    InternalServerError,
     /// 503: the shared store is down and `on_failure` is `"refuse"`, or the bodies in memory have
     /// reached `max_buffered_bytes`.
     ServiceUnavailable,
@@ -94,6 +103,7 @@ impl RefusalKind {
             Self::RequestTimeout => "RequestTimeout",
             Self::PayloadTooLarge => "PayloadTooLarge",
             Self::UnsupportedMediaType => "UnsupportedMediaType",
+            Self::InternalServerError => "InternalServerError",
             Self::ServiceUnavailable => "ServiceUnavailable",
         }
     }
@@ -115,6 +125,7 @@ impl Refusal {
             Cause::SlowBody(_) => RefusalKind::RequestTimeout,
             Cause::Encoded | Cause::Charset => RefusalKind::UnsupportedMediaType,
             Cause::NoAccount => RefusalKind::AuthMissing,
+            Cause::NoAddress => RefusalKind::InternalServerError,
             Cause::BuffersFull | Cause::Unavailable => RefusalKind::ServiceUnavailable,
         }
     }
@@ -134,8 +145,9 @@ impl Refusal {
     /// When the same call will be admitted, rounded up to a whole millisecond, or `None` if
     /// waiting cannot help.
     ///
-    /// It is only a hint for `in_flight` and `scopes`, for a body that was refused unread, and
-    /// for a 503. For a shared bucket it holds if nobody else writes meanwhile.
+    /// It is only a hint for `in_flight` and `scopes`, for a body that was refused before its end, and
+    /// for a 503. An upload that was cut off is told the wait for the largest body of its route. For
+    /// a shared bucket it holds if nobody else writes meanwhile.
     pub fn wait(&self) -> Option<Duration> {
         match &self.0 {
             Cause::Exceeded(exceeded) => Some(Duration::from_millis(exceeded.wait_ms())),
@@ -149,6 +161,7 @@ impl Refusal {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(super) struct Exceeded {
     pub(super) name: CompactString,
+    pub(super) unit: Unit,
     pub(super) is_shared: bool,
     pub(super) wait: Micros,
     pub(super) cost: u64,
@@ -182,7 +195,7 @@ impl Exceeded {
     /// For a limit that has no room for one more call.
     pub(super) fn full(name: &'static str, size: u64, wait: Micros) -> Self {
         let name = CompactString::const_new(name);
-        Self { name, is_shared: false, wait, cost: 1, left: 0, size, span: wait }
+        Self { name, unit: Unit::Calls, is_shared: false, wait, cost: 1, left: 0, size, span: wait }
     }
 
     pub(super) fn in_flight(cap: u64) -> Self {

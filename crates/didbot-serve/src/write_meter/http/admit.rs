@@ -1,23 +1,38 @@
-//! A metered request's way to its handler: find the account, price the body, decide.
+//! A metered request's way to its handler: find who pays, price the body, decide.
 
 use std::{fmt, mem, sync::Arc};
 
 use axum_core::{extract::Request, response::Response};
-use didbot_budget::{Call, Route};
+use didbot_budget::{Call, PaidBy, Route};
 use http::header::EXPECT;
+use http_body::Body;
+use smallvec::SmallVec;
+use tokio::time::Instant;
 
 use super::{
+    address::{self, Caller},
     auth::Authenticate,
-    body,
     future::Admitted,
-    nested,
+    read::{Bounds, Read, read},
     request::{self, Length},
     response::{self, HeaderStyle, OnRefusal},
+    stream::Arriving,
 };
 use crate::write_meter::{
-    account::Account, attempt::Attempt, decide::Active, meter::WriteMeter, permit::Permit,
+    account::Account,
+    buffers::SMALL_BODY_BYTES,
+    calls::CallsLeft,
+    decide::Active,
+    meter::WriteMeter,
+    observe::{self, UnlistedWrite},
+    permit::Permit,
     refusal::Cause,
+    table::Key,
+    upload::Upload,
 };
+
+/// A held call's body is read meanwhile, if it is no larger than this.
+const HELD_BODY_BYTES: u64 = 1024 * 1024;
 
 /// A meter, with the options of one layer.
 #[derive(Clone)]
@@ -26,6 +41,20 @@ pub(super) struct Admitter {
     pub(super) auth: Option<Arc<dyn Authenticate>>,
     pub(super) on_refusal: Option<Arc<OnRefusal>>,
 }
+
+/// A request that is being decided on, and what is known of it so far.
+struct Admission<'a> {
+    meter: &'a WriteMeter,
+    active: &'a Active,
+    route: &'a Route,
+    request: &'a mut Request,
+    /// Set if only the start of its body was read.
+    arriving: Option<Arriving>,
+    calls_left: Option<CallsLeft>,
+}
+
+/// Whose buffers a body takes: the payer's key, and its bytes burst unless it is exempt.
+type Reader = (Key, Option<u64>);
 
 impl Admitter {
     /// Whether [`admit`](Self::admit) may have to wait: for an extractor, a body, a store or a hold.
@@ -39,118 +68,232 @@ impl Admitter {
     /// Decides on a request. The error is the answer to send, and the request is then discarded.
     pub(super) async fn admit(
         &self,
-        active: &Active,
+        active: &Arc<Active>,
         route: &Route,
         length: Length,
         request: &mut Request,
     ) -> Result<Admitted, Response> {
-        let meter = &self.meter.0;
-        let is_decided = nested::is_decided(request, meter.id, route);
-        if let Some(auth) = self.auth.as_ref().filter(|auth| !is_decided || !auth.has_run(request))
-        {
-            auth.run(request).await.inspect_err(|_| self.meter.discard(mem::take(request)))?;
-        }
-        let style = HeaderStyle::new(active, request.headers());
-        if is_decided {
-            return Ok(Admitted { permit: Permit::free(), style });
-        }
-        let account = request.extensions().get::<Account>().cloned();
-        let mut call = length.call(route, request);
-        let outcome = match &account {
-            Some(account) => self.decide(active, account, route, length, &mut call, request).await,
-            None => Err(self.no_account()),
+        let decider = &self.meter.0;
+        let is_decided = DecidedBy::has(request, decider.id, route);
+        let account = match &self.auth {
+            _ if route.payer == PaidBy::Address => None,
+            None => request.extensions().get::<Account>().cloned(),
+            Some(auth) if is_decided && auth.has_run(request) => None,
+            Some(auth) => match auth.run(request).await {
+                Err(rejection) if needs_account(route) => {
+                    self.meter.discard(mem::take(request));
+                    return Err(rejection);
+                }
+                found => found.ok().flatten(),
+            },
         };
-        match meter.conclude(
-            active,
-            account.as_ref(),
-            route,
-            &call,
-            Some(request.extensions()),
-            outcome,
-        ) {
-            Ok(permit) => {
-                if let Some(bytes) = length.streamed(route).filter(|_| active.is_enforced()) {
-                    body::require_length(
-                        request.body_mut(),
-                        bytes,
-                        active.config.limits.body_timeout.0,
-                    );
-                }
-                if account.is_some() {
-                    nested::set_decided(request, meter.id, route);
-                }
-                Ok(Admitted { permit, style })
+        let mut admitted = Admitted::free(HeaderStyle::new(active, request.headers()));
+        if is_decided {
+            return Ok(admitted);
+        }
+        let payer =
+            account.map_or_else(|| self.stand_in(active, route, request), |own| Ok(Some(own)));
+        if route.is_unlisted() {
+            self.note_unlisted(active, request, !matches!(payer, Ok(None)));
+        }
+        let Some(payer) = payer.transpose() else { return Ok(admitted) };
+
+        let mut call = length.call(route, request);
+        let meter = &self.meter;
+        let mut admission =
+            Admission { meter, active, route, request, arriving: None, calls_left: None };
+        let (account, outcome) = match payer {
+            Ok(account) => {
+                let outcome = admission.decide(&account, length, &mut call).await;
+                (Some(account), outcome)
             }
-            Err(refusal) => {
-                self.meter.discard(mem::take(request));
-                Err(response::refusal(refusal, style, self.on_refusal.as_deref()))
+            Err(cause) => (None, Err(cause)),
+        };
+        let Admission { mut arriving, calls_left, .. } = admission;
+        admitted.calls_left = calls_left;
+        if let (Ok(_), Some(bytes)) = (&outcome, length.streamed(route)) {
+            arriving = Arriving::stated(request, bytes, active.config.limits.body_timeout.0);
+        }
+
+        let has_payer = account.is_some();
+        match (arriving, account) {
+            (Some(arriving), Some(account)) if outcome.is_ok() || !active.is_enforced() => {
+                let permit = &mut admitted.permit;
+                let outcome = outcome.map(|paid| {
+                    *permit = paid;
+                    permit
+                });
+                let extensions = request.extensions();
+                let upload =
+                    Upload::new(decider, active, account, route, call, extensions, outcome);
+                arriving.stream(request.body_mut(), upload.clone());
+                admitted.upload = Some((upload, self.on_refusal.clone()));
+            }
+            (_, account) => {
+                let extensions = Some(request.extensions());
+                let concluded =
+                    decider.conclude(active, account.as_ref(), route, &call, extensions, outcome);
+                admitted.permit = concluded.map_err(|refusal| {
+                    self.meter.discard(mem::take(request));
+                    response::refusal(refusal, admitted.style, self.on_refusal.as_deref())
+                })?;
             }
         }
+        if has_payer {
+            DecidedBy::add(request, decider.id, route);
+        }
+        Ok(admitted)
     }
 
-    async fn decide(
+    /// Who pays in place of an account. `None` means that the request passes unmetered.
+    fn stand_in(
         &self,
         active: &Active,
-        account: &Account,
         route: &Route,
-        length: Length,
-        call: &mut Call,
-        request: &mut Request,
-    ) -> Result<Permit, Cause> {
-        let mut attempt = self.meter.0.begin(active, account, route, call);
-        request::check_plain(request.headers(), route)?;
-        if length.must_read(route) && attempt.exceeded.is_none() {
-            attempt.check_size(call)?;
-            // Boxed, so that a request that reads no body has a small future.
-            match Box::pin(self.read_and_price(active, &attempt, route, call, request)).await {
-                Err(Cause::Exceeded(exceeded)) => attempt.exceeded = Some(exceeded.into()),
-                result => result?,
+        request: &Request,
+    ) -> Result<Option<Account>, Cause> {
+        let hints = &self.meter.0.observer.hints;
+        if needs_account(route) {
+            if self.auth.is_none() {
+                hints.layer_order();
             }
+            return Err(Cause::NoAccount);
         }
-        match attempt.reserve_plain(call) {
-            Some(permit) => Ok(permit),
-            None => attempt.reserve(call, async { Ok(()) }).await,
+        if route.is_unlisted() && active.config.addresses.is_none() {
+            return Ok(None);
         }
+        let peer = address::peer(request.extensions()).ok_or(Cause::NoAddress);
+        let peer = peer.inspect_err(|_| hints.no_address())?;
+        let caller = Caller::behind(peer, request.headers(), &active.addresses);
+        if caller.is_unknown_proxy() {
+            hints.unknown_proxy(caller.address);
+        }
+        Ok(Some(Account::from_address(active.addresses.payer(caller.address))))
     }
 
-    async fn read_and_price(
-        &self,
-        active: &Active,
-        Attempt { payer, .. }: &Attempt<'_>,
-        route: &Route,
-        call: &mut Call,
-        request: &mut Request,
-    ) -> Result<(), Cause> {
-        let meter = &self.meter.0;
-        // Reading makes hyper send `100 Continue`, so a body that is refused later must be drained.
-        if active.is_enforced() {
-            request.headers_mut().remove(EXPECT);
+    fn note_unlisted(&self, active: &Active, request: &Request, has_payer: bool) {
+        let pattern = request::pattern(request);
+        let write = UnlistedWrite {
+            method: request.method(),
+            path: pattern.unwrap_or_else(|| request::path(request)),
+            is_pattern: pattern.is_some(),
+            has_payer,
+        };
+        self.meter.0.observer.hints.unlisted(&write, !active.policy.declared_routes().is_empty());
+        if !has_payer {
+            observe::unmetered_writes(1);
         }
-        let burst = payer.rates().map(|[_, bytes]| bytes.burst);
-        // A plan's burst may be less than the route's limit.
-        let max_bytes = route.max_bytes.into_iter().chain(burst).min().unwrap_or(u64::MAX);
-        let limits = &active.config.limits;
-        let max_total = limits.max_buffered_bytes.max(active.largest_body);
-        let reservation = meter.buffers.reservation(payer.key, burst, max_total);
-        let mut bytes =
-            body::read(request.body_mut(), max_bytes, limits.body_timeout.0, reservation).await?;
-        if !route.reads_body() {
-            call.set_cost(route.ops, bytes.len());
-            return Ok(());
-        }
-        route.read(&bytes.joined(), call).map_err(|error| Cause::Uncountable(error.to_string()))
-    }
-
-    fn no_account(&self) -> Cause {
-        if self.auth.is_none() {
-            self.meter.0.observer.log.hint_at_layer_order();
-        }
-        Cause::NoAccount
     }
 }
 
 impl fmt::Debug for Admitter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.meter.fmt(f)
+    }
+}
+
+/// An unlisted write needs none, since it may be a login.
+fn needs_account(route: &Route) -> bool {
+    route.payer == PaidBy::Account && !route.is_unlisted()
+}
+
+impl Admission<'_> {
+    /// Reading is boxed, so that a request that reads no body has a small future.
+    async fn decide(
+        &mut self,
+        account: &Account,
+        length: Length,
+        call: &mut Call,
+    ) -> Result<Permit, Cause> {
+        let (route, must_read) = (self.route, length.must_read(self.route));
+        let mut attempt = self.meter.0.begin(self.active, account, route, call);
+        request::check_plain(self.request.headers(), route)?;
+        if must_read && attempt.exceeded.is_none() {
+            attempt.check_size(call)?;
+            match Box::pin(self.price(attempt.payer.reader(), call)).await {
+                Err(Cause::Exceeded(exceeded)) => attempt.exceeded = Some(exceeded.into()),
+                result => result?,
+            }
+        }
+        let permit = match attempt.reserve_plain(call) {
+            Some(permit) => permit,
+            None => {
+                let reader = attempt.payer.reader();
+                let while_held = async {
+                    if must_read { Ok(()) } else { Box::pin(self.read_while_held(reader)).await }
+                };
+                attempt.reserve(call, while_held).await?
+            }
+        };
+        self.calls_left = attempt.calls_left;
+        Ok(permit)
+    }
+
+    /// Sets the cost of `call` from its body, or from the start of one that will be streamed.
+    async fn price(&mut self, reader @ (_, burst): Reader, call: &mut Call) -> Result<(), Cause> {
+        let (route, timeout) = (self.route, self.active.config.limits.body_timeout.0);
+        // Its caller may wait for an answer before it sends more, and no route says that it is unary.
+        if route.is_unlisted() && request::is_grpc(self.request) {
+            self.arriving = Some(Arriving::unstated(timeout));
+            return Ok(());
+        }
+        let enough_bytes = if route.reads_body() { u64::MAX } else { SMALL_BODY_BYTES };
+        // A plan's burst may be less than the route's limit.
+        let max_bytes = route.max_bytes.into_iter().chain(burst).min().unwrap_or(u64::MAX);
+        let start = Instant::now();
+        match self.read(reader, Bounds { enough_bytes, max_bytes, timeout }).await? {
+            Read::Whole(mut body) if route.reads_body() => {
+                let priced = route.read(&body.joined(), call);
+                priced.map_err(|error| Cause::Uncountable(error.to_string()))?;
+            }
+            Read::Whole(body) => call.set_cost(route.ops, body.len()),
+            Read::Start(bytes) => {
+                call.set_cost(route.ops, bytes);
+                self.arriving = Some(Arriving::unstated(timeout.saturating_sub(start.elapsed())));
+            }
+        }
+        Ok(())
+    }
+
+    /// hyper notices that an HTTP/1 caller has hung up only once it has read the caller's body.
+    async fn read_while_held(&mut self, reader: Reader) -> Result<(), Cause> {
+        if self.request.body().size_hint().exact().is_none_or(|bytes| bytes > HELD_BODY_BYTES) {
+            return Ok(());
+        }
+        let timeout = self.active.config.limits.body_timeout.0;
+        let bounds = Bounds { enough_bytes: HELD_BODY_BYTES, max_bytes: u64::MAX, timeout };
+        match self.read(reader, bounds).await {
+            // With no room in memory, it waits unread.
+            Ok(_) | Err(Cause::Exceeded(_) | Cause::BuffersFull) => Ok(()),
+            Err(cause) => Err(cause),
+        }
+    }
+
+    async fn read(&mut self, (key, burst): Reader, bounds: Bounds) -> Result<Read, Cause> {
+        // Reading makes hyper send `100 Continue`, so a body that is refused later must be drained.
+        if self.active.is_enforced() {
+            self.request.headers_mut().remove(EXPECT);
+        }
+        let reservation = self.meter.0.buffers.reservation(key, burst, self.active.buffer_limits);
+        read(self.request.body_mut(), bounds, reservation).await
+    }
+}
+
+/// In a request's extensions: the id of each meter that has decided on it, with the route that it
+/// took the request for. So a meter that is layered twice charges once, unless a layer in between
+/// has rewritten the request into another of the config's routes.
+#[derive(Clone, Default)]
+struct DecidedBy(SmallVec<[(u64, usize); 1]>);
+
+impl DecidedBy {
+    fn has(request: &Request, meter: u64, route: &Route) -> bool {
+        let is_same = |&(id, index): &(u64, usize)| {
+            id == meter && (index == route.index || route.is_unlisted())
+        };
+        request.extensions().get::<Self>().is_some_and(|decided| decided.0.iter().any(is_same))
+    }
+
+    fn add(request: &mut Request, meter: u64, route: &Route) {
+        request.extensions_mut().get_or_insert_default::<Self>().0.push((meter, route.index));
     }
 }

@@ -15,9 +15,12 @@ use http::request::Parts;
 
 use crate::write_meter::{account::Account, sync::lock};
 
+type Found = Result<Option<Account>, Response>;
+
 pub(super) trait Authenticate: Send + Sync {
-    /// Puts the request's [`Account`] into its extensions, or returns the host's rejection.
-    fn run<'a>(&'a self, request: &'a mut Request) -> BoxFuture<'a, Result<(), Response>>;
+    /// Finds the request's account, or returns the host's rejection. The account is this layer's
+    /// alone: another meter must not take it for the one that an auth layer has verified.
+    fn run<'a>(&'a self, request: &'a mut Request) -> BoxFuture<'a, Found>;
 
     /// Whether a layer further out has left the extractor's value in the request.
     fn has_run(&self, request: &Request) -> bool;
@@ -60,19 +63,14 @@ where
     S: Send + Sync,
     F: Fn(A) -> (Option<Account>, K) + Send + Sync,
 {
-    fn run<'a>(&'a self, request: &'a mut Request) -> BoxFuture<'a, Result<(), Response>> {
+    fn run<'a>(&'a self, request: &'a mut Request) -> BoxFuture<'a, Found> {
         Box::pin(async move {
             let (mut parts, body) = mem::take(request).into_parts();
             let extracted = A::from_request_parts(&mut parts, &self.state).await;
             *request = Request::from_parts(parts, body);
-            let extensions = request.extensions_mut();
-            extensions.remove::<Account>();
             let (account, kept) = (self.keep)(extracted.map_err(IntoResponse::into_response)?);
-            if let Some(account) = account {
-                extensions.insert(account);
-            }
-            extensions.insert(kept);
-            Ok(())
+            request.extensions_mut().insert(kept);
+            Ok(account)
         })
     }
 

@@ -11,7 +11,7 @@ use http::header::AUTHORIZATION;
 use tower_service::Service;
 
 use super::{admit::Admitter, response};
-use crate::write_meter::{account::Account, meter::WriteMeter};
+use crate::write_meter::account::Account;
 
 /// A service that answers any request with the caller's budget.
 ///
@@ -30,33 +30,27 @@ impl<B> Service<Request<B>> for BudgetService {
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (admitter, mut request) = (self.0.clone(), request.map(|_| Body::empty()));
-        Box::pin(async move {
-            if let Some(auth) = &admitter.auth
-                && let Err(rejection) = auth.run(&mut request).await
-            {
-                return Ok(rejection);
-            }
-            Ok(answer(&admitter.meter, request).await)
-        })
+        let (admitter, request) = (self.0.clone(), request.map(|_| Body::empty()));
+        Box::pin(async move { Ok(answer(admitter, request, true).await) })
     }
 }
 
 /// Answers `GET /xrpc/_budget`, where a caller without credentials is told the defaults.
-pub(super) async fn tell_budget(admitter: Admitter, mut request: Request) -> Response {
+pub(super) async fn tell_budget(admitter: Admitter, request: Request) -> Response {
     let has_credentials = request.headers().contains_key(AUTHORIZATION);
-    if let Some(auth) = &admitter.auth
-        && let Err(rejection) = auth.run(&mut request).await
-        && has_credentials
-    {
-        return rejection;
-    }
-    answer(&admitter.meter, request).await
+    answer(admitter, request, has_credentials).await
 }
 
-async fn answer(meter: &WriteMeter, mut request: Request) -> Response {
-    response::budget(&match request.extensions_mut().remove::<Account>() {
-        Some(account) => meter.budget(&account).await,
-        None => meter.default_budget(),
+async fn answer(admitter: Admitter, mut request: Request, may_reject: bool) -> Response {
+    let account = match &admitter.auth {
+        None => request.extensions_mut().remove::<Account>(),
+        Some(auth) => match auth.run(&mut request).await {
+            Err(rejection) if may_reject => return rejection,
+            found => found.ok().flatten(),
+        },
+    };
+    response::budget(&match account {
+        Some(account) => admitter.meter.budget(&account).await,
+        None => admitter.meter.default_budget(),
     })
 }

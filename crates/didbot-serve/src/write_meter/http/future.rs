@@ -1,6 +1,7 @@
 use std::{
     fmt,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -11,11 +12,14 @@ use futures_util::{FutureExt, future::BoxFuture};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::response::HeaderStyle;
+use super::response::{self, HeaderStyle, OnRefusal};
 use crate::write_meter::{
+    calls::CallsLeft,
     charge::{Settlement, Spent},
     permit::Permit,
     refusal::Refusal,
+    store::Quota,
+    upload::Upload,
 };
 
 /// Put this into a response's extensions to give back the charge for a request that wrote nothing.
@@ -38,26 +42,62 @@ pub struct Refund;
 pub(super) struct Admitted {
     pub(super) permit: Permit,
     pub(super) style: HeaderStyle,
+    pub(super) calls_left: Option<CallsLeft>,
+    /// Set if its body was still arriving. It then has the charge, and may yet refuse the call.
+    pub(super) upload: Option<(Arc<Upload>, Option<Arc<OnRefusal>>)>,
 }
 
 impl Admitted {
-    async fn settle(self, settlement: Settlement, mut response: Response) -> Response {
-        let quota = self.permit.close(settlement).await;
-        self.style.add_to_admitted(&mut response, quota);
+    pub(super) fn free(style: HeaderStyle) -> Self {
+        Self { permit: Permit::free(), style, calls_left: None, upload: None }
+    }
+
+    /// The answer to an upload that the meter has cut off. What came until then stays charged,
+    /// unless the handler's own answer says otherwise.
+    fn cut_off(&self, of_handler: Option<&Response>) -> Option<Response> {
+        let (upload, on_refusal) = self.upload.as_ref()?;
+        let mut response = response::refusal(upload.refusal()?, self.style, on_refusal.as_deref());
+        if let Settlement::Spent(spent) = of_handler.map_or(Settlement::UNCHANGED, settlement) {
+            response.extensions_mut().insert(spent.with_outcome(Outcome::Failure));
+        } else {
+            response.extensions_mut().insert(Refund);
+        }
+        Some(response)
+    }
+
+    async fn settle(mut self, settlement: Settlement, mut response: Response) -> Response {
+        let quota = match self.upload.take() {
+            Some((upload, _)) => upload.settle(settlement).await,
+            None => self.permit.close(settlement).await,
+        };
+        self.add_headers(&mut response, quota);
         response
+    }
+
+    fn add_headers(&self, response: &mut Response, quota: Option<Quota>) {
+        let quota = match self.calls_left {
+            None => quota,
+            Some(calls) => quota.into_iter().chain([calls.quota()]).min_by_key(Quota::calls),
+        };
+        if let Some(quota) = quota {
+            self.style.add_to_admitted(response, &quota);
+        }
     }
 }
 
 /// What a response says of its request's cost. A [`Refusal`] is that of a meter further in.
 fn settlement(response: &Response) -> Settlement {
     let extensions = response.extensions();
-    if extensions.get::<Refund>().is_some() || extensions.get::<Refusal>().is_some() {
+    let spent = extensions.get::<Spent>().copied();
+    let did_nothing = spent.is_none() && extensions.get::<Refusal>().is_some();
+    if did_nothing || extensions.get::<Refund>().is_some() {
         return Settlement::Refund;
     }
     let is_failure = response.status().is_client_error();
-    let outcome = if is_failure { Outcome::Failure } else { Outcome::Success };
-    let spent = extensions.get::<Spent>().copied().unwrap_or(outcome.into());
-    Settlement::Spent(spent.with_outcome(spent.outcome.unwrap_or(outcome)))
+    let by_status = if is_failure { Outcome::Failure } else { Outcome::Success };
+    let said = spent.and_then(|spent| spent.outcome).or(extensions.get().copied());
+    let outcome = said.unwrap_or(by_status);
+    Settlement::Spent(spent.map_or(outcome.into(), |spent| spent.with_outcome(outcome)))
 }
 
 /// Ends with a request for the handler, or with the answer that is sent instead.
@@ -110,13 +150,15 @@ where
                     Err(response) => return Poll::Ready(Ok(response)),
                 },
                 Projection::Handling { response, admitted } => {
-                    let result = ready!(response.poll(cx));
-                    let mut response = result.inspect_err(|_| *admitted = None)?.map(Body::new);
+                    let result = ready!(response.poll(cx)).map(|response| response.map(Body::new));
                     // It is taken, so that the call is no longer in flight even if this future is kept.
-                    let Some(admitted) = admitted.take() else { return Poll::Ready(Ok(response)) };
+                    let Some(admitted) = admitted.take() else { return Poll::Ready(result) };
+                    let mut response = admitted.cut_off(result.as_ref().ok()).map_or(result, Ok)?;
                     let settlement = settlement(&response);
-                    if !admitted.permit.is_changed_by(settlement) {
-                        admitted.style.add_to_admitted(&mut response, admitted.permit.quota());
+                    if admitted.upload.is_none() && !admitted.permit.is_changed_by(settlement) {
+                        if admitted.style.tells_limits() {
+                            admitted.add_headers(&mut response, admitted.permit.quota());
+                        }
                         return Poll::Ready(Ok(response));
                     }
                     Self::answer(admitted.settle(settlement, response).boxed())

@@ -18,32 +18,38 @@ impl WriteMeter {
 ///
 /// ```
 /// use axum::{Router, routing::post};
-/// use didbot_serve::write_meter::{Config, WriteMeter};
+/// use didbot_serve::write_meter::{WriteMeterLayer, WritesSection};
 ///
-/// let config: Config = r#"
-///     meter.builtin_routes = false
-///     routes.add_note.path = "/notes"
-/// "#
-/// .parse()?;
 /// let app: Router = Router::new()
 ///     .route("/notes", post(async || "noted"))
-///     .layer(WriteMeter::new(&config)?.layer());
+///     .layer(WriteMeterLayer::new(&WritesSection::default())?);
 /// # Ok::<(), didbot_serve::write_meter::ConfigError>(())
 /// ```
 ///
-/// A request that matches none of the config's routes passes untouched. The layer works on an axum
-/// router, on a tonic server and on plain hyper, within a tokio runtime. All services made from one
-/// layer share its meter.
+/// A `POST`, `PUT`, `PATCH` or `DELETE` costs one op and its bytes, unless one of the config's routes
+/// says otherwise. The layer works on an axum router, on a tonic server and on plain hyper, within a
+/// tokio runtime. All services made from one layer share its meter.
 ///
 /// # Who pays
 ///
-/// A metered request needs an [`Account`], or it is refused with 401.
+/// The request's [`Account`] does. Without one, a route of the config answers 401, and any other
+/// write passes.
 ///
 /// | Your auth is | What to do |
 /// |---|---|
 /// | an extractor that your handlers take | Call [`authenticate_with`](Self::authenticate_with). |
 /// | an extractor, and your handlers take an `Extension` | Call [`authenticate`](Self::authenticate). |
 /// | a layer | Have it put the `Account` into the request's extensions. |
+///
+/// The caller's address pays for a route with `payer = "address"`, and with `[addresses]` for an
+/// unlisted write that has no account. The layer takes the peer from axum's `ConnectInfo<SocketAddr>`,
+/// or from a `SocketAddr` in the request's extensions.
+///
+/// # What a handler can say
+///
+/// A response's extensions can hold a [`Refund`](super::Refund), a
+/// [`Spent`](crate::write_meter::Spent) or an [`Outcome`](crate::write_meter::Outcome). With no
+/// outcome, a 4xx is a failure.
 ///
 /// # Layer order
 ///
@@ -85,8 +91,8 @@ impl WriteMeterLayer {
     /// If your handlers take `A` itself, use [`authenticate_with`](Self::authenticate_with).
     ///
     /// The layer runs the extractor with `state`, and leaves its value in the request's extensions.
-    /// It does so only for metered routes and for the budget. The extractor's rejection is the
-    /// response, in shadow mode too. A value that does not convert to an [`Account`] gets 401.
+    /// A value that does not convert to an [`Account`] means no account. All else is as with
+    /// `authenticate_with`.
     ///
     /// ```
     /// use axum::http::{StatusCode, request::Parts};
@@ -171,8 +177,11 @@ impl WriteMeterLayer {
     /// ```
     ///
     /// Pass the state that your handlers have, since they trust what was extracted with it. The
-    /// layer runs the extractor only for metered routes and for the budget. The extractor's rejection
-    /// is the response, in shadow mode too. If `account` returns `None`, the request gets 401.
+    /// layer runs the extractor only for metered requests and for the budget. The account is this
+    /// layer's alone: it neither reads nor changes one in the request's extensions.
+    ///
+    /// On a route that needs an account, the extractor's rejection is the response, in shadow mode
+    /// too, and `None` from `account` gets 401. On any other, both mean that there is no account.
     #[must_use]
     pub fn authenticate_with<A, S>(
         self,

@@ -1,23 +1,26 @@
 //! The layer: all that knows HTTP.
 
-// In the order in which a request meets them.
+// Each module uses only those below it.
 mod layer;
 mod service;
 
 mod budget;
 
 mod admit;
-mod auth;
-mod body;
-mod nested;
-mod request;
 
 mod future;
+
+mod address;
+mod auth;
+mod read;
+mod request;
 mod response;
+mod stream;
+
+mod discard;
 
 pub use self::{
     auth::take_authenticated,
-    body::discard,
     budget::BudgetService,
     future::{Refund, ResponseFuture},
     layer::WriteMeterLayer,

@@ -1,9 +1,9 @@
 //! What a request's head says of it.
 
 use axum_core::extract::Request;
-use didbot_budget::{Call, Route};
+use didbot_budget::{BUDGET_PATH, Call, PaidBy, Policy, Route, is_budget_path};
 use http::{
-    HeaderMap, HeaderName, HeaderValue,
+    HeaderMap, HeaderName, HeaderValue, Method,
     header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING},
 };
 use http_body::Body;
@@ -18,6 +18,47 @@ pub(super) fn path(request: &Request) -> &str {
         return original.path();
     }
     request.uri().path()
+}
+
+/// The pattern of the axum route that it matched. A caller cannot make one up.
+#[cfg_attr(not(feature = "axum"), expect(unused_variables))]
+pub(super) fn pattern(request: &Request) -> Option<&str> {
+    #[cfg(feature = "axum")]
+    if let Some(matched) = request.extensions().get::<axum::extract::MatchedPath>() {
+        return Some(matched.as_str());
+    }
+    None
+}
+
+/// The route that a request is charged as, or `None` if it is free.
+#[inline]
+pub(super) fn route<'a>(policy: &'a Policy, request: &Request, path: &str) -> Option<&'a Route> {
+    let method = request.method().as_str();
+    let route = policy
+        .find_listed(method, path)
+        // A layer in front may have rewritten the path since axum noted the original.
+        .or_else(|| policy.find_built_in(method, request.uri().path()))
+        .or_else(|| policy.find_unlisted(method, path))
+        .or_else(|| policy.find_unlisted(method, other_than_xrpc(request, path)?));
+    route.filter(|route| route.payer != PaidBy::Nobody)
+}
+
+/// Whether it asks for the budget. With the built-in routes, that may also be below a prefix.
+#[inline]
+pub(super) fn is_for_budget(policy: &Policy, request: &Request, path: &str) -> bool {
+    let is_nested = || is_budget_path(path) && other_than_xrpc(request, path).is_none();
+    request.method() == Method::GET
+        && (path == BUDGET_PATH || (policy.options().builtin_routes && is_nested()))
+}
+
+/// The pattern of an app's route that serves no XRPC, even if its parameters spell `xrpc/…`.
+fn other_than_xrpc<'a>(request: &'a Request, path: &str) -> Option<&'a str> {
+    pattern(request).filter(|pattern| !path.starts_with("/xrpc/") && !pattern.contains("/xrpc/"))
+}
+
+pub(super) fn is_grpc(request: &Request) -> bool {
+    let content_type = request.headers().get(CONTENT_TYPE);
+    content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
 }
 
 /// How long a body says it is.
@@ -38,7 +79,7 @@ impl Length {
         request.body().size_hint().exact().or_else(header).map_or(Self::Unknown, Self::Known)
     }
 
-    /// Whether the body must be read to be priced.
+    /// Whether the body, or at least its start, must be read to be priced.
     pub(super) fn must_read(self, route: &Route) -> bool {
         self == Self::Unknown || route.reads_body()
     }

@@ -7,7 +7,7 @@ use std::{
 
 use axum_core::response::Response;
 use compact_str::CompactString;
-use didbot_budget::{Budget, Micros, SECOND};
+use didbot_budget::{Budget, Micros, SECOND, Unit};
 use http::{
     HeaderMap, HeaderName, HeaderValue, StatusCode,
     header::{ACCESS_CONTROL_EXPOSE_HEADERS, CACHE_CONTROL, CONTENT_TYPE, ORIGIN, RETRY_AFTER},
@@ -27,59 +27,108 @@ const LIMIT: HeaderName = HeaderName::from_static("ratelimit-limit");
 const REMAINING: HeaderName = HeaderName::from_static("ratelimit-remaining");
 const RESET: HeaderName = HeaderName::from_static("ratelimit-reset");
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+const IETF: HeaderName = HeaderName::from_static("ratelimit");
+
+/// A limit as headers tell it. Bytes are told in calls of this one's size.
+struct Told<'a> {
+    name: &'a str,
+    limit: u64,
+    remaining: u64,
+    reset_in: Micros,
+    span: Micros,
+}
+
+impl<'a> Told<'a> {
+    /// What remains is 0 once it is too little for another call like this one.
+    fn after(quota: &'a Quota) -> Self {
+        let Quota { ref name, unit, amount, size, left, reset_in, span } = *quota;
+        let (limit, remaining) = match unit {
+            Unit::Bytes => (size / amount.max(1), left / amount.max(1)),
+            Unit::Ops | Unit::Calls => (size, if left < amount { 0 } else { left }),
+        };
+        Self { name, limit, remaining, reset_in, span }
+    }
+
+    fn refusing(exceeded: &'a Exceeded) -> Self {
+        let Exceeded { ref name, unit, cost, size, left, wait, span, .. } = *exceeded;
+        let (limit, remaining) = match unit {
+            Unit::Bytes => (size / cost.max(1), 0),
+            Unit::Ops | Unit::Calls => (size, left),
+        };
+        Self { name, limit, remaining, reset_in: wait, span }
+    }
+}
 
 /// Which headers one request's response gets.
 #[derive(Clone, Copy)]
 pub(super) struct HeaderStyle {
-    is_atproto: bool,
+    headers: Headers,
     /// A browser hides from its scripts the headers that are not exposed.
     is_cross_origin: bool,
 }
 
 impl HeaderStyle {
     pub(super) fn new(active: &Active, request: &HeaderMap) -> Self {
-        let is_atproto = active.is_enforced() && active.config.meter.headers == Headers::Atproto;
-        Self { is_atproto, is_cross_origin: request.contains_key(ORIGIN) }
+        let headers =
+            if active.is_enforced() { active.config.meter.headers } else { Headers::None };
+        Self { headers, is_cross_origin: request.contains_key(ORIGIN) }
+    }
+
+    pub(super) fn tells_limits(self) -> bool {
+        self.headers != Headers::None
     }
 
     /// Tells the tightest limit in a handler's response, unless that has a tighter one to tell.
-    pub(super) fn add_to_admitted(self, response: &mut Response, quota: Option<Quota>) {
-        let Some(Quota { name, size, remaining, reset_in, span }) =
-            quota.filter(|_| self.is_atproto)
-        else {
+    pub(super) fn add_to_admitted(self, response: &mut Response, quota: &Quota) {
+        if !self.tells_limits() || is_limited(response) {
             return;
-        };
-        let theirs = response.headers().get(REMAINING);
-        let theirs = theirs.and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
-        let is_tighter = theirs.is_some_and(|theirs| theirs < remaining);
-        if !is_tighter && !is_limited(response) {
-            response.headers_mut().insert(NAME, text(&name));
-            self.add_rate_limit(response.headers_mut(), size, remaining, reset_in, span);
         }
+        let (told, headers) = (Told::after(quota), response.headers_mut());
+        if headers.keys().any(|name| name.as_str().starts_with(IETF.as_str())) {
+            if remaining_in(headers).is_some_and(|theirs| theirs < told.remaining) {
+                return;
+            }
+            // Both styles have a `RateLimit-Policy`, so theirs cannot stay beside ours.
+            for name in [LIMIT, REMAINING, RESET, IETF] {
+                headers.remove(name);
+            }
+        }
+        self.add_name(headers, told.name);
+        self.add_limit(headers, &told);
     }
 
-    /// Adds the four headers that AT Protocol clients read.
-    fn add_rate_limit(
-        self,
-        headers: &mut HeaderMap,
-        limit: u64,
-        remaining: u64,
-        reset_in: Micros,
-        span: Micros,
-    ) {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let reset = reset_in.saturating_add(now.as_micros() as Micros).div_ceil(SECOND);
-        let mut policy = CompactString::new(itoa::Buffer::new().format(limit));
-        headers.insert(LIMIT, text(&policy));
-        headers.insert(REMAINING, number(remaining));
-        headers.insert(RESET, number(reset));
-        policy.push_str(";w=");
-        policy.push_str(itoa::Buffer::new().format(span.div_ceil(SECOND)));
-        headers.insert(POLICY, text(&policy));
-        self.expose(
-            headers,
-            "RateLimit-Limit, RateLimit-Remaining, RateLimit-Reset, RateLimit-Policy",
-        );
+    fn add_name(self, headers: &mut HeaderMap, name: &str) {
+        headers.insert(NAME, text(name));
+        self.expose(headers, "RateLimit-Name");
+    }
+
+    fn add_limit(self, headers: &mut HeaderMap, told: &Told<'_>) {
+        let Told { name, limit, remaining, reset_in, span } = *told;
+        match self.headers {
+            Headers::Atproto => {
+                let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+                let reset = reset_in.saturating_add(now.as_micros() as Micros).div_ceil(SECOND);
+                let mut policy = CompactString::new(itoa::Buffer::new().format(limit));
+                headers.insert(LIMIT, text(&policy));
+                headers.insert(REMAINING, number(remaining));
+                headers.insert(RESET, number(reset));
+                policy.push_str(";w=");
+                policy.push_str(itoa::Buffer::new().format(span.div_ceil(SECOND)));
+                headers.insert(POLICY, text(&policy));
+                let names =
+                    "RateLimit-Limit, RateLimit-Remaining, RateLimit-Reset, RateLimit-Policy";
+                self.expose(headers, names);
+            }
+            Headers::Ietf10 => {
+                // A structured field's integer has at most 15 digits.
+                let [limit, remaining] = [limit, remaining].map(|n| n.min(999_999_999_999_999));
+                let [reset_in, span] = [reset_in, span].map(|time| time.div_ceil(SECOND));
+                headers.insert(IETF, text(&format!("\"{name}\";r={remaining};t={reset_in}")));
+                headers.insert(POLICY, text(&format!("\"{name}\";q={limit};w={span}")));
+                self.expose(headers, "RateLimit, RateLimit-Policy");
+            }
+            Headers::None => {}
+        }
     }
 
     fn expose(self, headers: &mut HeaderMap, names: &'static str) {
@@ -87,6 +136,14 @@ impl HeaderStyle {
             headers.append(ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(names));
         }
     }
+}
+
+/// The least that a handler's own headers say remains, in either style.
+fn remaining_in(headers: &HeaderMap) -> Option<u64> {
+    let lines = |name| headers.get_all(name).into_iter().filter_map(|line| line.to_str().ok());
+    let parameters = lines(IETF).flat_map(|line| line.split([',', ';']));
+    let ietf = parameters.filter_map(|parameter| parameter.trim().strip_prefix("r="));
+    lines(REMAINING).chain(ietf).filter_map(|number| number.parse().ok()).min()
 }
 
 /// Whether a handler, or a meter further in, has refused the request for its rate.
@@ -106,6 +163,7 @@ impl Refusal {
             RefusalKind::RequestTimeout => StatusCode::REQUEST_TIMEOUT,
             RefusalKind::PayloadTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             RefusalKind::UnsupportedMediaType => StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            RefusalKind::InternalServerError => StatusCode::INTERNAL_SERVER_ERROR,
             RefusalKind::ServiceUnavailable => StatusCode::SERVICE_UNAVAILABLE,
         }
     }
@@ -140,14 +198,15 @@ pub(super) fn refusal(
         headers.insert(RETRY_AFTER, number((wait.as_millis() as u64).div_ceil(1_000)));
         style.expose(headers, "Retry-After");
     }
-    if let Cause::Exceeded(exceeded) = &refusal.0 {
-        headers.insert(RETRY_AFTER_MS, number(exceeded.wait_ms()));
-        headers.insert(NAME, text(&exceeded.name));
-        style.expose(headers, "Retry-After-Ms, RateLimit-Name");
-        if style.is_atproto {
-            let Exceeded { size, left, wait, span, .. } = *exceeded;
-            style.add_rate_limit(headers, size, left, wait, span);
+    match &refusal.0 {
+        Cause::Exceeded(exceeded) => {
+            headers.insert(RETRY_AFTER_MS, number(exceeded.wait_ms()));
+            style.expose(headers, "Retry-After-Ms");
+            style.add_name(headers, &exceeded.name);
+            style.add_limit(headers, &Told::refusing(exceeded));
         }
+        Cause::Closed { name } => style.add_name(headers, name),
+        _ => {}
     }
     response.extensions_mut().insert(refusal);
     response

@@ -7,9 +7,7 @@ use std::{
 use arc_swap::Guard;
 use axum_core::{BoxError, body::Body, extract::Request, response::Response};
 use bytes::Bytes;
-use didbot_budget::{PaidBy, is_budget_path};
 use futures_util::FutureExt;
-use http::Method;
 use tower_service::Service;
 
 use super::{
@@ -45,16 +43,11 @@ where
 
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
         let mut request = request.map(Body::new);
-        let path = request::path(&request);
-        if request.method() == Method::GET && is_budget_path(path) {
+        let (active, path) = (self.admitter.meter.0.active(), request::path(&request));
+        if request::is_for_budget(&active.policy, &request, path) {
             return ResponseFuture::answer(tell_budget(self.admitter.clone(), request).boxed());
         }
-        let active = self.admitter.meter.0.active();
-        let (policy, method) = (&active.policy, request.method().as_str());
-        // A layer in front may have rewritten the path since axum noted the original.
-        let rewritten = || policy.find_built_in(method, request.uri().path());
-        let route = policy.find_listed(method, path).or_else(rewritten);
-        let Some(route) = route.filter(|route| route.payer != PaidBy::Nobody) else {
+        let Some(route) = request::route(&active.policy, &request, path) else {
             return ResponseFuture::handle(self.inner.call(request), None);
         };
         let length = Length::of(&request, route);

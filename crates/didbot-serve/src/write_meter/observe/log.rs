@@ -1,6 +1,6 @@
 //! Logs refusals, at a bounded rate.
 
-use std::sync::{Mutex, Once};
+use std::sync::Mutex;
 
 use didbot_budget::{Bucket, Rate, Route};
 
@@ -11,7 +11,6 @@ const EVENTS: Rate = Rate::per_second(1, 20);
 pub(crate) struct RefusalLog {
     clock: Clock,
     quota: Mutex<Quota>,
-    layer_order_hint: Once,
 }
 
 #[derive(Default)]
@@ -22,7 +21,7 @@ struct Quota {
 
 impl RefusalLog {
     pub(super) fn new(clock: Clock) -> Self {
-        Self { clock, quota: Mutex::default(), layer_order_hint: Once::new() }
+        Self { clock, quota: Mutex::default() }
     }
 
     pub(super) fn refused(
@@ -43,16 +42,6 @@ impl RefusalLog {
             unlogged,
             "write refused"
         );
-    }
-
-    pub(crate) fn hint_at_layer_order(&self) {
-        self.layer_order_hint.call_once(|| {
-            tracing::warn!(
-                "a write reached the meter with no Account in its extensions. If it was \
-                 authenticated, check the layer order: the auth layer must run first, so with axum \
-                 add it after the meter's layer"
-            );
-        });
     }
 
     /// If an event may be logged now, the number of refusals since the last that were not.

@@ -2,26 +2,29 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use didbot_budget::{Call, NAMED, Policy, Route, name};
+use didbot_budget::{NAMED, Policy, Route, name};
 use metrics::{Key, Label, Level, Metadata, Unit, describe_counter, describe_gauge};
 
-use crate::write_meter::refusal::{Refusal, RefusalKind};
+use super::Decision;
+use crate::write_meter::refusal::RefusalKind;
 
 const DECISIONS: &str = "didbot_decisions_total";
 const OPS: &str = "didbot_admitted_ops_total";
 const BYTES: &str = "didbot_admitted_bytes_total";
 const HELD: &str = "didbot_held_total";
+const UNMETERED: &str = "didbot_unmetered_writes_total";
 const ACCOUNTS: &str = "didbot_accounts_tracked";
 const STORE_FAILURES: &str = "didbot_store_failures_total";
 
 /// The refusals whose `limit` label is their kind, since no limit with a wait refused them.
-const KINDS: [RefusalKind; 7] = [
+const KINDS: [RefusalKind; 8] = [
     RefusalKind::Forbidden,
     RefusalKind::InvalidRequest,
     RefusalKind::AuthMissing,
     RefusalKind::RequestTimeout,
     RefusalKind::PayloadTooLarge,
     RefusalKind::UnsupportedMediaType,
+    RefusalKind::InternalServerError,
     RefusalKind::ServiceUnavailable,
 ];
 
@@ -42,6 +45,7 @@ impl Metrics {
         describe_counter!(OPS, "Write ops admitted, before refunds");
         describe_counter!(BYTES, Unit::Bytes, "Request bytes admitted, before refunds");
         describe_counter!(HELD, "Calls that waited in the meter, and were then admitted");
+        describe_counter!(UNMETERED, "Unlisted writes that passed, as they had no account");
         describe_gauge!(ACCOUNTS, "Accounts whose buckets or windows are in memory");
         describe_counter!(STORE_FAILURES, "Requests that the shared store did not answer");
         let refused = if is_enforced { "refused" } else { "shadow_refused" };
@@ -56,25 +60,22 @@ impl Metrics {
                 .for_each(|key| add(key, 0));
         }
         accounts_tracked(0);
+        unmetered_writes(0);
         Self(routes)
     }
 
-    pub(super) fn count(
-        &self,
-        route: &Route,
-        call: &Call,
-        refusal: Option<&Refusal>,
-        is_held: bool,
-    ) {
+    pub(super) fn count(&self, route: &Route, decision: &Decision<'_>) {
         let keys = &self.0[route.index];
-        let Some(refusal) = refusal else {
-            let cost = route.cost(call);
-            add(&keys.admitted, 1);
-            if is_held {
-                add(&keys.held, 1);
-            }
+        if decision.refusal.is_none() || decision.is_cut_off {
+            let cost = route.cost(decision.call);
             add(&keys.ops, cost.ops);
             add(&keys.bytes, cost.bytes);
+        }
+        let Some(refusal) = decision.refusal else {
+            add(&keys.admitted, 1);
+            if decision.held.is_some() {
+                add(&keys.held, 1);
+            }
             return;
         };
         let limit = refusal.wait().and(refusal.limit()).unwrap_or(refusal.kind().as_str());
@@ -120,6 +121,10 @@ impl RouteKeys {
 fn add(key: &Key, amount: u64) {
     static METADATA: Metadata<'static> = Metadata::new(module_path!(), Level::INFO, None);
     metrics::with_recorder(|recorder| recorder.register_counter(key, &METADATA)).increment(amount);
+}
+
+pub(crate) fn unmetered_writes(count: u64) {
+    metrics::counter!(UNMETERED).increment(count);
 }
 
 pub(crate) fn accounts_tracked(change: isize) {

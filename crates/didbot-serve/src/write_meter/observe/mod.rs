@@ -1,12 +1,13 @@
 //! Who hears of a decision: the host's hook, the log and the metrics.
 
+mod hints;
 mod log;
 #[cfg(feature = "metrics")]
 mod metrics;
 /// Without the feature, nothing is counted.
 #[cfg(not(feature = "metrics"))]
 mod metrics {
-    use didbot_budget::{Call, Policy, Route};
+    use didbot_budget::{Policy, Route};
 
     pub(crate) struct Metrics;
 
@@ -15,15 +16,10 @@ mod metrics {
             Self
         }
 
-        pub(super) fn count(
-            &self,
-            _: &Route,
-            _: &Call,
-            _: Option<&super::Refusal>,
-            _is_held: bool,
-        ) {
-        }
+        pub(super) fn count(&self, _: &Route, _: &super::Decision<'_>) {}
     }
+
+    pub(crate) fn unmetered_writes(_count: u64) {}
 
     pub(crate) fn accounts_tracked(_change: isize) {}
 
@@ -36,13 +32,16 @@ use std::time::Duration;
 use didbot_budget::{Call, Route};
 use http::Extensions;
 
-use self::log::RefusalLog;
+pub(super) use self::hints::UnlistedWrite;
 #[cfg(feature = "redis")]
 pub(super) use self::metrics::store_failures;
-pub(super) use self::metrics::{Metrics, accounts_tracked};
+pub(super) use self::metrics::{Metrics, accounts_tracked, unmetered_writes};
+use self::{hints::Hints, log::RefusalLog};
 use super::{account::Account, clock::Clock, refusal::Refusal};
 
 /// One decision of the meter, as [`on_decision`](super::WriteMeterBuilder::on_decision) sees it.
+///
+/// Each call has one. That of a body which is still arriving is told when the body ends.
 #[derive(Clone, Copy, Debug)]
 pub struct Decision<'a> {
     pub(super) account: Option<&'a Account>,
@@ -51,6 +50,7 @@ pub struct Decision<'a> {
     pub(super) held: Option<Duration>,
     pub(super) is_enforced: bool,
     pub(super) is_exempt: bool,
+    pub(super) is_cut_off: bool,
     pub(super) extensions: Option<&'a Extensions>,
 }
 
@@ -60,7 +60,8 @@ impl<'a> Decision<'a> {
         self.account
     }
 
-    /// The call. If its body was refused unread, it has the least that it could have cost.
+    /// The call. If its body was refused unread, it has the least that it could have cost. If its
+    /// body broke off or was cut off, it has the bytes that came.
     pub fn call(&self) -> &'a Call {
         self.call
     }
@@ -68,6 +69,12 @@ impl<'a> Decision<'a> {
     /// Why it was refused, or `None` if it was admitted.
     pub fn refusal(&self) -> Option<&'a Refusal> {
         self.refusal
+    }
+
+    /// Whether it was refused while its body was already streaming to the handler. Its ops and its
+    /// bytes until then stay charged.
+    pub fn is_cut_off(&self) -> bool {
+        self.is_cut_off
     }
 
     /// How long `[meter] hold` kept it waiting before it was admitted. In shadow mode nothing waits,
@@ -96,12 +103,13 @@ pub(super) type Hook = Box<dyn Fn(&Decision<'_>) + Send + Sync>;
 
 pub(super) struct Observer {
     hook: Option<Hook>,
-    pub(super) log: RefusalLog,
+    log: RefusalLog,
+    pub(super) hints: Hints,
 }
 
 impl Observer {
     pub(super) fn new(hook: Option<Hook>, clock: Clock) -> Self {
-        Self { hook, log: RefusalLog::new(clock) }
+        Self { hook, log: RefusalLog::new(clock), hints: Hints::new() }
     }
 
     #[inline]
@@ -114,7 +122,7 @@ impl Observer {
         if let Some(refusal) = decision.refusal {
             self.log.refused(decision.account, route, refusal, decision.is_enforced);
         }
-        metrics.count(route, decision.call, decision.refusal, decision.held.is_some());
+        metrics.count(route, &decision);
         if let Some(hook) = &self.hook {
             hook(&decision);
         }

@@ -60,7 +60,7 @@ impl Level {
         }?;
         let (name, (size, _, span)) = ((*limit.name).into(), self.recovery());
         let (is_shared, left) = (limit.is_shared, self.remaining());
-        Some(Exceeded { name, is_shared, wait, cost: amount, left, size, span })
+        Some(Exceeded { name, unit: limit.unit, is_shared, wait, cost: amount, left, size, span })
     }
 }
 
@@ -68,10 +68,12 @@ impl Level {
 #[derive(Clone)]
 pub(crate) struct Quota {
     pub(crate) name: CompactString,
-    /// Its burst, or the most in one period. Bytes are told in calls of this one's size.
+    pub(crate) unit: Unit,
+    /// What the call spent of it.
+    pub(crate) amount: u64,
+    /// Its burst, or the most in one period.
     pub(crate) size: u64,
-    /// What is left of `size`, or 0 if that is too little for another call like this one.
-    pub(crate) remaining: u64,
+    pub(crate) left: u64,
     /// The time until it is full again.
     pub(crate) reset_in: Micros,
     /// The time that it takes to recover from having nothing left.
@@ -90,12 +92,15 @@ impl Quota {
             let left = level.remaining();
             (left.checked_div(amount).unwrap_or(u64::MAX), left, limit, amount, level)
         });
-        let (calls, left, limit, amount, level) = with_calls.min_by_key(|(calls, ..)| *calls)?;
+        let (_, left, limit, amount, level) = with_calls.min_by_key(|(calls, ..)| *calls)?;
         let (size, reset_in, span) = level.recovery();
-        let (size, remaining) = match limit.unit {
-            Unit::Bytes => (size / amount, calls),
-            Unit::Ops | Unit::Calls => (size, if calls == 0 { 0 } else { left }),
-        };
-        Some(Self { name: (*limit.name).into(), size, remaining, reset_in, span })
+        let (name, unit) = ((*limit.name).into(), limit.unit);
+        Some(Self { name, unit, amount, size, left, reset_in, span })
+    }
+
+    /// How many more calls like this one it allows now.
+    #[inline]
+    pub(crate) fn calls(&self) -> u64 {
+        self.left.checked_div(self.amount).unwrap_or(u64::MAX)
     }
 }

@@ -27,33 +27,14 @@ const ANSWER_TIME: Duration = Duration::from_millis(50);
 /// The time for a body to start arriving, if it was sent right behind its head.
 const TRIP_TIME: Duration = Duration::from_millis(500);
 
-/// Throws away a request that is answered unread, so that its caller gets to read the answer.
-///
-/// Closing on an unread body resets the connection, and the answer is lost with it. So the body is
-/// drained in the background, for at most 64 MiB or 30 seconds. A caller that waits on
-/// `Expect: 100-continue` is not asked for its body.
-///
-/// The layer does this for its own refusals. Use it in a layer in front that refuses uploads too.
-/// If uploads may be larger or slower than that, use [`WriteMeter::discard`].
-///
-/// ```
-/// use axum::{extract::Request, http::StatusCode};
-///
-/// async fn read_only(request: Request) -> StatusCode {
-///     didbot_serve::write_meter::discard(request);
-///     StatusCode::FORBIDDEN
-/// }
-/// ```
-pub fn discard<B>(request: Request<B>)
-where
-    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
-{
-    discard_within(request.map(Body::new), MIN_BYTES, MIN_TIME);
-}
-
 impl WriteMeter {
-    /// Like [`discard`], but a body is drained whole if this meter's config would take it: up to
-    /// the largest body of any route, within `body_timeout`.
+    /// Throws away a request that is answered unread, so that its caller gets to read the answer.
+    ///
+    /// Closing on an unread body resets the connection, and the answer is lost with it. So the body is
+    /// drained in the background: whole if the config would take it, and else for 64 MiB or 30
+    /// seconds. A caller that waits on `Expect: 100-continue` is not asked for its body.
+    ///
+    /// The layer does this for its own refusals. Use it where you refuse uploads too.
     ///
     /// ```
     /// # use didbot_serve::write_meter::WriteMeter;
@@ -73,7 +54,7 @@ impl WriteMeter {
         let stated = request.headers().get(CONTENT_LENGTH);
         let stated = stated.and_then(|length| length.to_str().ok()?.parse().ok());
         if stated.unwrap_or(request.body().size_hint().lower()) > largest {
-            return discard(request);
+            return discard_within(request.map(Body::new), MIN_BYTES, MIN_TIME);
         }
         // One byte more, so that the end of a chunked body of the largest size is read too.
         let bytes = largest.saturating_add(1).max(MIN_BYTES);
@@ -84,7 +65,7 @@ impl WriteMeter {
 fn discard_within(request: Request<Body>, max_bytes: u64, max_time: Duration) {
     let expect = request.headers().get(EXPECT);
     let may_wait = request.version() >= Version::HTTP_11
-        && expect.is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"100-continue"));
+        && expect.is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"100-continue"));
     let mut body = request.into_body();
     // A small body has arrived with its head, and needs no task.
     let is_over = !may_wait && matches!(body.frame().now_or_never(), Some(None | Some(Err(_))));
