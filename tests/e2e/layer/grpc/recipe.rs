@@ -24,7 +24,7 @@ pub async fn serve(
     Ok(())
 }
 
-/// tonic serves a call whatever its HTTP method is, and the config's routes are for `POST`.
+/// tonic serves every HTTP method, and a `GET` would not be metered.
 fn as_post(mut request: http::Request<Body>) -> http::Request<Body> {
     *request.method_mut() = http::Method::POST;
     request
@@ -37,7 +37,6 @@ fn authenticate(mut request: Request<()>) -> Result<Request<()>, Status> {
     Ok(request)
 }
 
-/// Put your own lookup here.
 fn look_up(key: &str) -> Option<Account> {
     if key == "alices-key" { "alice".parse().ok() } else { None }
 }
@@ -46,12 +45,12 @@ fn as_status(refusal: &Refusal) -> http::Response<Body> {
     let code = match refusal.kind() {
         RefusalKind::RateLimitExceeded | RefusalKind::PayloadTooLarge => Code::ResourceExhausted,
         RefusalKind::AuthMissing => Code::Unauthenticated,
+        RefusalKind::Forbidden => Code::PermissionDenied,
         RefusalKind::RequestTimeout => Code::DeadlineExceeded,
         RefusalKind::ServiceUnavailable => Code::Unavailable,
         _ => Code::InvalidArgument,
     };
     let mut status = Status::new(code, refusal.to_string());
-    // To a gRPC client, a negative wait says not to retry.
     let wait = refusal.wait().map_or(-1, |wait| wait.as_millis() as i64);
     status.metadata_mut().insert("grpc-retry-pushback-ms", wait.into());
     status.into_http()
