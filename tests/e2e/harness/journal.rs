@@ -19,8 +19,8 @@ impl PastCalls {
         let now = UNIX_EPOCH.elapsed().expect("it is past 1970").as_micros() as i64;
         let schema = include_str!("../../../crates/didbot-meter/src/journal/schema.sql");
         let start = format!(
-            "PRAGMA application_id = 0x6469646a; PRAGMA user_version = 1;
-             BEGIN; {schema} INSERT INTO clock VALUES (1, {now}, {now});"
+            "PRAGMA application_id = 0x6469646a; PRAGMA user_version = 2;
+             BEGIN; {schema} INSERT INTO clock (id, at, wall) VALUES (1, {now}, {now});"
         );
         connection.execute_batch(&start).expect("a new journal");
         Self { connection, now }
@@ -28,14 +28,16 @@ impl PastCalls {
 
     /// A call that was admitted so many microseconds `ago`. No two may have the same time.
     pub fn admit(&self, ago: i64, did: &str, route: &str, ops: u32, bytes: u32) {
-        let insert = "INSERT INTO calls VALUES (?, ?, ?, ?, ?, NULL, NULL, 0)";
+        let insert = "INSERT INTO calls (at, account, route, ops, bytes, refunded, status, exempt)
+                      VALUES (?, ?, ?, ?, ?, 0, 200, 0)";
         self.run(insert, params![self.now - ago, did, route, ops, bytes]);
     }
 
     /// A `createRecord` that `limit` refused.
     pub fn refuse(&self, ago: i64, did: &str, limit: &str, wait: i64) {
         let insert = "INSERT INTO refusals
-                      VALUES (?, ?, 'createRecord', 1, 300, NULL, NULL, 1, 'RateLimitExceeded', ?, ?, 1)";
+                          (at, account, route, ops, bytes, count, error, limit_name, wait, enforced)
+                      VALUES (?, ?, 'createRecord', 1, 300, 1, 'RateLimitExceeded', ?, ?, 1)";
         self.run(insert, params![self.now - ago, did, limit, wait]);
     }
 
@@ -44,7 +46,8 @@ impl PastCalls {
     }
 
     fn run(&self, insert: &str, values: impl rusqlite::Params) {
-        let inserted = self.connection.prepare_cached(insert).and_then(|mut it| it.execute(values));
+        let inserted =
+            self.connection.prepare_cached(insert).and_then(|mut insert| insert.execute(values));
         inserted.expect("a new row");
     }
 }

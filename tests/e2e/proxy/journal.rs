@@ -1,9 +1,9 @@
 //! The journal: what survives a restart, and what a broken file does not break.
 
-use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
+use std::{cell::Cell, fs, os::unix::fs::PermissionsExt, path::PathBuf, process::Command};
 
 use axum::{Json, http::StatusCode};
-use rusqlite::Connection;
+use rusqlite::{Connection, OpenFlags};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -11,7 +11,10 @@ use super::{
     status::{ADMIN, health, page},
     *,
 };
-use crate::harness::program::token_with;
+use crate::harness::{
+    journal::{HOUR, PastCalls, SECOND},
+    program::token_with,
+};
 
 pub const BOB: &str = "did:plc:bob";
 /// None of them refills during a test.
@@ -21,7 +24,7 @@ pub const NAMED_LIMITS: &str = "
     windows.apps = { scope = 'app', routes = ['createRecord'], limit = 5, period = '1d' }
     windows.daily = { unit = 'ops', limit = 100, period = '1d' }";
 
-/// A `state_dir`, and a stand-in for the PDS that turns down the body `expired`.
+/// A `state_dir`, and a stand-in for the PDS that turns down the bodies `expired` and `wrong`.
 pub struct State {
     parent: TempDir,
     pub upstream: String,
@@ -31,6 +34,9 @@ impl State {
     pub async fn new() -> Self {
         let pds = Router::new().fallback(async |body: String| match &*body {
             "expired" => (StatusCode::BAD_REQUEST, Json(json!({ "error": "ExpiredToken" }))),
+            "wrong" => {
+                (StatusCode::UNAUTHORIZED, Json(json!({ "error": "AuthenticationRequired" })))
+            }
             _ => (StatusCode::OK, Json(json!({}))),
         });
         Self { parent: TempDir::new().unwrap(), upstream: stand_in(pds).await }
@@ -40,7 +46,7 @@ impl State {
         self.parent.path().join("state")
     }
 
-    fn file(&self) -> PathBuf {
+    pub fn file(&self) -> PathBuf {
         self.dir().join("journal.sqlite")
     }
 
@@ -56,11 +62,55 @@ impl State {
         Connection::open(self.file()).unwrap()
     }
 
+    pub fn past_calls(&self) -> PastCalls {
+        fs::create_dir(self.dir()).unwrap();
+        PastCalls::new(&self.dir())
+    }
+
+    pub fn number(&self, query: &str) -> Option<u32> {
+        let connection = Connection::open_with_flags(self.file(), OpenFlags::SQLITE_OPEN_READ_ONLY);
+        connection.and_then(|connection| connection.query_row(query, [], |row| row.get(0))).ok()
+    }
+
     pub async fn until_it_has(&self, table: &str, rows: u32) {
         let count = format!("SELECT count(*) FROM {table}");
-        let has_them = async || self.open().query_row(&count, [], |row| row.get(0)) == Ok(rows);
-        until("the rows are written", has_them).await;
+        until("the rows are written", async || self.number(&count) == Some(rows)).await;
     }
+
+    /// Runs a shell command in the folder, as an operator would.
+    pub fn shell(&self, script: &str) {
+        let status = Command::new("/bin/sh").args(["-ec", script]).current_dir(self.dir()).status();
+        assert!(status.unwrap().success(), "{script}");
+    }
+
+    /// Has the next start find the wall clock further on by so many hours.
+    pub fn move_wall_clock(&self, hours: i64) {
+        self.open().execute("UPDATE clock SET wall = wall - ?", [hours * HOUR]).unwrap();
+        self.open().execute("UPDATE stops SET wall = wall - ?", [hours * HOUR]).unwrap();
+    }
+
+    pub fn reboot(&self) {
+        self.open().execute("UPDATE clock SET boot_id = 'an earlier boot'", []).unwrap();
+    }
+
+    /// A proxy whose disk is full from its start.
+    pub fn serve_on_full_disk(&self, config: &str) -> Program {
+        let mut command = Command::new("/bin/sh");
+        command.env_clear().args(["-c", r#"trap '' XFSZ; ulimit -S -f 16; exec "$0" "$@""#]);
+        command.arg(Program::command().get_program());
+        Program::serve_with(command, config, &self.upstream)
+    }
+}
+
+/// Fills or frees the disk of a proxy from [`State::serve_on_full_disk`]. A limit on the size of a
+/// file makes `write` fail as a full disk does, and needs no privilege.
+#[cfg(target_os = "linux")]
+pub fn set_disk_full(proxy: &Program, is_full: bool) {
+    use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+
+    let usual = getrlimit(Resource::Fsize);
+    let limit = if is_full { Rlimit { current: Some(8 << 10), ..usual } } else { usual };
+    prlimit(Some(Pid::from_child(&proxy.process.0)), Resource::Fsize, limit).unwrap();
 }
 
 /// The statuses of so many small writes.
@@ -112,7 +162,7 @@ async fn assert_told_once(proxy: &Program, words: &str) {
     assert_eq!(proxy.log().matches(words).count(), 1, "{}", proxy.log());
 }
 
-async fn until_healthy(proxy: &Program) {
+pub async fn until_healthy(proxy: &Program) {
     until("it recovers", async || health(proxy).await["status"] == "ok").await;
 }
 
@@ -154,76 +204,113 @@ async fn it_is_private_holds_no_token_or_content_and_survives_sigkill() {
 }
 
 #[tokio::test]
-async fn a_journal_of_format_1_opens_whole() {
+async fn a_journal_of_format_1_opens_whole_and_what_it_took_of_a_shared_bucket_still_counts() {
     let state = State::new().await;
     let proxy = state.serve(10, NAMED_LIMITS);
     let expected = spend_some_of_everything(&proxy).await;
     proxy.stop().await;
-    // The schema, and the rows without their times.
-    let contents = || {
-        let call = "account, route, ops, bytes, scopes, collections";
-        [
-            "group_concat(sql ORDER BY name) FROM sqlite_schema".into(),
-            format!("group_concat(json_array({call}, refunded)) FROM calls"),
-            format!(
-                "group_concat(json_array({call}, count, error, limit_name, enforced)) FROM refusals"
-            ),
-        ]
-        .map(|it| {
-            state
-                .open()
-                .query_row(&format!("SELECT {it}"), [], |row| row.get::<_, String>(0))
-                .unwrap()
-        })
-    };
-    let todays = contents();
     fs::remove_dir_all(state.dir()).unwrap();
     fs::create_dir(state.dir()).unwrap();
     // It records the same calls. No time may have passed since, or the buckets would be full.
     fs::write(state.file(), include_bytes!("journal-1.sqlite")).unwrap();
-    assert_eq!(contents(), todays, "a change needs a new format number");
     state.open().execute("UPDATE clock SET wall = unixepoch() * 1000000", []).unwrap();
+    assert_eq!(replay::report(&state.config(10, NAMED_LIMITS))["calls"], 11);
 
-    let proxy = state.serve(10, NAMED_LIMITS);
-    assert_eq!(budgets(&proxy).await, expected);
-    let page = page(&proxy, "/").await;
-    for words in [r#""admitted">10<"#, r#""refused">1<"#, r#""unidentified">1<"#, "alice.test"] {
-        assert!(page.contains(words), "{words} in {page}");
+    for _ in ["as format 1", "once it is format 2"] {
+        let proxy = state.serve(10, NAMED_LIMITS);
+        assert_eq!(budgets(&proxy).await, expected);
+        let page = page(&proxy, "/").await;
+        for words in [r#""refused">1<"#, r#""unidentified">1<"#, "alice.test"] {
+            assert!(page.contains(words), "{words} in {page}");
+        }
+        assert_eq!(health(&proxy).await["journal"], "ok");
+        proxy.stop().await;
+        assert_eq!(state.number("PRAGMA user_version"), Some(2));
     }
-    assert_eq!(health(&proxy).await["journal"], "ok");
 }
 
 #[tokio::test]
-async fn time_stopped_refills_and_a_wall_clock_set_back_locks_nobody_out() {
+#[ignore = "needs sqlite3"]
+async fn a_journal_of_either_format_opens_whole_after_a_dump() {
+    let state = State::new().await;
+    let proxy = state.serve(10, NAMED_LIMITS);
+    let expected = spend_some_of_everything(&proxy).await;
+    proxy.stop().await;
+    fs::write(state.dir().join("format-1"), include_bytes!("journal-1.sqlite")).unwrap();
+    state.shell("sqlite3 format-1 'UPDATE clock SET wall = unixepoch() * 1000000'");
+
+    for source in ["journal.sqlite", "format-1"] {
+        state.shell(&format!("sqlite3 {source} .dump | sqlite3 new; mv new journal.sqlite"));
+        let proxy = state.serve(10, NAMED_LIMITS);
+        assert_eq!(budgets(&proxy).await, expected, "{source}");
+        assert_eq!(health(&proxy).await["journal"], "ok");
+        proxy.stop().await;
+        assert_eq!(state.number("PRAGMA user_version"), Some(2));
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_wrong_wall_clock_at_a_restart_changes_no_budget() {
     let state = State::new().await;
     let proxy = state.serve(10, "");
     write(&proxy, ALICE, 10).await;
     proxy.stop().await;
-    let restart_after = |hours: i64| {
-        state.open().execute("UPDATE clock SET wall = wall - ? * 3600000000", [hours]).unwrap();
-        state.serve(10, "")
-    };
-
-    let proxy = restart_after(3);
-    assert_eq!((spent(&proxy, ALICE).await.0, &health(&proxy).await["status"]), (7, &json!("ok")));
-    proxy.stop().await;
-
-    let proxy = restart_after(-24 * 365);
-    assert_told_once(&proxy, "the wall clock jumped back").await;
-    assert_eq!(write(&proxy, ALICE, 4).await, [200, 200, 200, 429]);
-    proxy.stop().await;
-
-    let proxy = restart_after(24 * 365);
-    assert_told_once(&proxy, "the wall clock has jumped").await;
-    assert_eq!(spent(&proxy, ALICE).await.0, 0);
+    for (hours, words) in [(15 * 24, "jumped forward by 1"), (-365 * 24, "jumped back by 36")] {
+        state.move_wall_clock(hours);
+        let proxy = state.serve(10, "");
+        assert_told_once(&proxy, words).await;
+        assert_eq!(write(&proxy, ALICE, 1).await, [429]);
+        proxy.stop().await;
+    }
 }
 
 #[tokio::test]
-async fn a_damaged_file_is_set_aside_and_a_new_one_is_written() {
+async fn time_stopped_across_a_reboot_refills_but_costs_no_history_and_is_taken_back_if_wrong() {
+    let state = State::new().await;
+    let proxy = state.serve(10, "proxy.keep = '14d'");
+    write(&proxy, ALICE, 10).await;
+    proxy.stop().await;
+    let reboot_after = |hours| {
+        state.move_wall_clock(hours);
+        state.reboot();
+        state.serve(10, "proxy.keep = '14d'")
+    };
+
+    let proxy = reboot_after(3);
+    assert_eq!((spent(&proxy, ALICE).await.0, &health(&proxy).await["status"]), (7, &json!("ok")));
+    proxy.stop().await;
+
+    let proxy = reboot_after(15 * 24);
+    assert_told_once(&proxy, "last written 15d ago").await;
+    assert_eq!(spent(&proxy, ALICE).await.0, 0);
+    proxy.stop().await;
+    assert_eq!(state.number("SELECT count(*) FROM calls"), Some(10));
+
+    let proxy = reboot_after(-15 * 24);
+    assert_told_once(&proxy, "the wall clock jumped back").await;
+    assert_eq!(write(&proxy, ALICE, 4).await, [200, 200, 200, 429]);
+}
+
+#[tokio::test]
+async fn a_bad_row_among_many_is_left_out_and_the_rest_stay_spent() {
+    let state = State::new().await;
+    let past = state.past_calls();
+    (1..=10_000).for_each(|ago| past.admit(ago, ALICE, "createRecord", 1, 2));
+    drop(past);
+    state.open().execute("UPDATE calls SET bytes = -1 WHERE at % 10000 = 0", []).unwrap();
+
+    let proxy = state.serve(20_000, "");
+    assert_eq!(spent(&proxy, ALICE).await.0, 9_999);
+    assert_told_once(&proxy, "bad rows in the journal were left out: 1").await;
+    let report = replay::report(&state.config(20_000, ""));
+    assert!(report["calls"] == 9_999 && report["caveats"].to_string().contains("damaged"));
+}
+
+#[tokio::test]
+async fn a_file_that_is_no_journal_is_set_aside_and_a_new_one_is_written() {
     let good = include_bytes!("journal-1.sqlite");
-    let mut torn = good.to_vec();
-    torn[4096..8192].fill(0xff);
-    for damaged in [b"not a database at all".repeat(99), torn, good[..5_000].to_vec()] {
+    for damaged in [b"not a database at all".repeat(99), good[..5_000].to_vec()] {
         let state = State::new().await;
         fs::create_dir(state.dir()).unwrap();
         fs::write(state.file(), &damaged).unwrap();
@@ -241,20 +328,154 @@ async fn a_damaged_file_is_set_aside_and_a_new_one_is_written() {
 async fn a_file_of_a_later_format_is_left_as_it_is() {
     let state = State::new().await;
     state.serve(10, "").stop().await;
-    state.open().pragma_update(None, "user_version", 2).unwrap();
+    state.open().pragma_update(None, "user_version", 3).unwrap();
     let before = fs::read(state.file()).unwrap();
 
     let proxy = state.serve(10, "");
-    assert_told_once(&proxy, "knows only format 1. Writes").await;
+    assert_told_once(&proxy, "knows formats up to 2. Writes").await;
     assert_eq!(write(&proxy, ALICE, 1).await, [200]);
     proxy.stop().await;
     assert!(fs::read(state.file()).unwrap() == before);
 }
 
 #[tokio::test]
+async fn reads_are_answered_while_a_write_waits_for_the_journal_to_be_read() {
+    const CALLS: u32 = 300_000;
+    let state = State::new().await;
+    let past = state.past_calls();
+    past.admit(HOUR / 2, ALICE, "createRecord", 1, 2);
+    drop(past);
+    let more = "WITH RECURSIVE later(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM later LIMIT ?)
+                INSERT INTO calls (at, account, route, bytes, refunded)
+                SELECT (SELECT min(at) FROM calls) + n, ?, 'createRecord', 2, 0 FROM later";
+    state.open().execute(more, (CALLS - 1, ALICE)).unwrap();
+
+    let proxy = state.serve(CALLS, "");
+    let reads = Cell::new(0);
+    let read = async {
+        loop {
+            assert_eq!(json_of(client().get(format!("{}/xrpc/_health", proxy.url))).await.0, 200);
+            reads.set(reads.get() + 1);
+        }
+    };
+    tokio::select! {
+        statuses = write(&proxy, ALICE, 1) => assert_eq!(statuses, [429]),
+        () = read => {}
+    }
+    assert!(reads.get() >= 3, "{} reads came first", reads.get());
+}
+
+#[tokio::test]
+async fn refunded_calls_share_a_row() {
+    let state = State::new().await;
+    let proxy = state.serve(10, "");
+    let request = post(&proxy, CREATE, ALICE).body("expired");
+    for _ in 0..100 {
+        assert_eq!(json_of(request.try_clone().unwrap()).await.0, 400);
+    }
+    proxy.stop().await;
+    let rows = "SELECT count(*) = count(DISTINCT at / 60000000) AND sum(count) = 100 FROM calls";
+    assert_eq!(state.number(rows), Some(1));
+    assert_eq!(replay::report(&state.config(10, ""))["calls"], 100);
+}
+
+#[tokio::test]
+async fn what_an_exempt_account_wrote_counts_only_in_shared_buckets_after_a_reload_or_a_restart() {
+    let state = State::new().await;
+    let exempt = format!("{NAMED_LIMITS}\naccounts.'{ALICE}'.exempt = true");
+    let proxy = state.serve(10, NAMED_LIMITS);
+    write(&proxy, ALICE, 2).await;
+    assert!(proxy.reload(&state.config(10, &exempt)).await);
+    assert_eq!(write(&proxy, ALICE, 6).await, [200; 6]);
+    assert!(proxy.reload(&state.config(10, NAMED_LIMITS)).await);
+    let expected = budgets(&proxy).await;
+    assert_eq!(expected[0]["ops"]["remaining"], 8);
+    assert!(expected[1]["buckets"]["relay"]["remaining"].as_u64().unwrap() <= 12);
+    proxy.stop().await;
+
+    // What it spent before is not forgotten by a restart while it is exempt, or blocked.
+    let blocked = format!("{NAMED_LIMITS}\naccounts.'{ALICE}'.ops_burst = 0");
+    for config in [NAMED_LIMITS, &exempt, &blocked] {
+        let proxy = state.serve(10, config);
+        assert!(proxy.reload(&state.config(10, NAMED_LIMITS)).await);
+        assert_eq!(budgets(&proxy).await, expected, "{config}");
+        proxy.stop().await;
+    }
+}
+
+#[tokio::test]
+async fn until_is_judged_at_each_calls_own_time_in_a_restore_and_in_a_replay() {
+    let state = State::new().await;
+    let past = state.past_calls();
+    for n in 0..6 {
+        past.admit(HOUR / 2 + n * SECOND, ALICE, "createRecord", 1, 2);
+        past.admit(HOUR / 6 + n * SECOND, ALICE, "createRecord", 1, 2);
+    }
+    drop(past);
+    // Format 1 does not tell whether an account was exempt, so the config must.
+    state.open().execute("UPDATE calls SET exempt = NULL", []).unwrap();
+    let until = "SELECT strftime('%Y-%m-%dT%H:%M:%SZ', 'now', '-20 minutes')";
+    let until: String = state.open().query_row(until, [], |row| row.get(0)).unwrap();
+    let section = format!("accounts.'{ALICE}' = {{ exempt = true, until = {until} }}");
+
+    assert_eq!(spent(&state.serve(20, &section), ALICE).await.0, 6);
+    let report = replay::report(&state.config(4, &section));
+    assert_eq!(report["replayed"]["refused"], 2);
+    assert_eq!(
+        report["smallest_budget"][0],
+        json!({
+            "section": "writes", "key": "ops_burst", "value": 6, "configured": 4,
+        })
+    );
+}
+
+/// Two failed logins a day for each address, and three that succeed for all of them together.
+const LOGINS: &str = "
+    routes.login = { path = '/login', payer = 'address' }
+    windows.failed = { routes = ['login'], limit = 2, period = '1d', counts = 'failures' }
+    buckets.logins = { shared = true, unit = 'calls', routes = ['login'], per_day = 1, burst = 3 }";
+
+#[tokio::test]
+async fn calls_of_addresses_are_restored_and_replayed_with_their_outcomes() {
+    let state = State::new().await;
+    let log_in = async |proxy: &Program, address: &str, password: &'static str| {
+        let request = client().post(format!("{}/login", proxy.url)).body(password);
+        json_of(request.header("x-forwarded-for", address)).await.0
+    };
+    let logins = [
+        ("192.0.2.1", "right", 200),
+        ("192.0.2.1", "wrong", 401),
+        ("2001:db8::1", "wrong", 401),
+        ("192.0.2.1", "wrong", 401),
+        ("2001:db8::2", "wrong", 401),
+        ("192.0.2.1", "right", 429),
+        ("2001:db8::3", "right", 429),
+        ("192.0.2.2", "right", 200),
+        ("192.0.2.3", "right", 200),
+        ("192.0.2.4", "right", 429),
+    ];
+    for (address, password, status) in logins {
+        let proxy = state.serve(10, LOGINS);
+        assert_eq!(log_in(&proxy, address, password).await, status, "{address} {password}");
+        proxy.stop().await;
+    }
+    assert_eq!(spent(&state.serve(10, LOGINS), "192.0.2.1").await.0, 0);
+    let of_network = "SELECT count(*) FROM calls WHERE account = '' AND address = '2001:db8::'";
+    assert_eq!(state.number(of_network), Some(2));
+
+    let report = replay::report(&state.config(10, LOGINS));
+    assert_eq!(report["actual"], json!({ "refused": 3, "accounts": 0, "addresses": 3, "held": 0 }));
+    assert_eq!(report["replayed"], report["actual"]);
+    for address in report["refused_addresses"].as_array().unwrap() {
+        assert_eq!(address["replayed"]["by_limit"], address["actual"]["by_limit"]);
+    }
+}
+
+#[tokio::test]
 async fn a_locked_file_stops_neither_a_write_nor_a_reload_and_is_caught_up_afterwards() {
     let state = State::new().await;
     let proxy = state.serve(10, "");
+    state.until_it_has("clock", 1).await;
     let lock = state.open();
     lock.execute_batch("BEGIN IMMEDIATE").unwrap();
     assert_eq!(write(&proxy, ALICE, 2).await, [200; 2]);
@@ -285,31 +506,55 @@ async fn a_second_proxy_waits_for_the_journal_until_the_first_has_stopped() {
     state.until_it_has("calls", 2).await;
 }
 
-/// A limit on the size of a file makes `write` fail as a full disk does, and needs no privilege.
 #[cfg(target_os = "linux")]
 #[tokio::test]
-async fn a_full_disk_stops_no_write_and_loses_none_once_there_is_room() {
-    use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+async fn a_start_on_a_full_disk_refills_nothing_and_loses_no_write_once_there_is_room() {
+    let state = State::new().await;
+    let proxy = state.serve(10, "");
+    write(&proxy, ALICE, 1).await;
+    proxy.stop().await;
+
+    // The first start finds no write-ahead log, and the second that of a proxy that was killed.
+    for before in [1, 3] {
+        let proxy = state.serve_on_full_disk(&state.config(10, ""));
+        assert_eq!(spent(&proxy, ALICE).await.0, u64::from(before));
+        assert_eq!(write(&proxy, ALICE, 2).await, [200; 2]);
+        assert_told_once(&proxy, "disk full").await;
+        set_disk_full(&proxy, false);
+        until_healthy(&proxy).await;
+        state.until_it_has("calls", before + 2).await;
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+#[ignore = "needs unshare and nsenter, to mount a small disk of its own"]
+async fn a_restart_on_a_disk_that_is_really_full_forgets_no_write() {
+    use crate::harness::program::Process;
 
     let state = State::new().await;
-    let mut command = std::process::Command::new("/bin/sh");
-    command.env_clear().args(["-c", r#"trap '' XFSZ; exec "$0" "$@""#]);
-    command.arg(Program::command().get_program());
-    let proxy = Program::serve_with(command, &state.config(10, ""), &state.upstream);
-    let limit_files_to = |current| {
-        let limit = Rlimit { current, ..getrlimit(Resource::Fsize) };
-        prlimit(Some(Pid::from_child(&proxy.process.0)), Resource::Fsize, limit).unwrap();
+    fs::create_dir(state.dir()).unwrap();
+    let mount = r#"mount -t tmpfs -o size=20m disk "$0" && touch "$0/mounted" && exec sleep 600"#;
+    let disk = Command::new("unshare").args(["-rm", "sh", "-c", mount]).arg(state.dir()).spawn();
+    let disk = Process(disk.unwrap());
+    let inside = PathBuf::from(format!("/proc/{}/root{}", disk.0.id(), state.dir().display()));
+    until("the disk is mounted", async || inside.join("mounted").exists()).await;
+    let serve = || {
+        let mut command = Command::new("nsenter");
+        command.args(["-U", "-m", "--preserve-credentials", "--wd=.", "-t", &disk.0.id().to_string()]);
+        command.arg(Program::command().get_program());
+        Program::serve_with(command, &state.config(1_000, ""), &state.upstream)
     };
 
-    limit_files_to(Some(16 << 10));
-    assert_eq!(write(&proxy, ALICE, 2).await, [200; 2]);
-    assert_told_once(&proxy, "disk full").await;
-    assert_eq!(write(&proxy, ALICE, 2).await, [200; 2]);
-
-    limit_files_to(getrlimit(Resource::Fsize).current);
-    until_healthy(&proxy).await;
+    let proxy = serve();
+    let reserve = || fs::metadata(inside.join("journal.reserve")).map(|file| file.len());
+    until("room is reserved", async || reserve().is_ok_and(|bytes| bytes == 12 << 20)).await;
+    fs::write(inside.join("first"), vec![1; 20 << 20]).unwrap_err();
+    assert_eq!(write(&proxy, ALICE, 300).await, [200; 300]);
+    assert_told_once(&proxy, "disk is full").await;
     proxy.stop().await;
-    assert_eq!(spent(&state.serve(10, ""), ALICE).await.0, 4);
+    fs::write(inside.join("second"), vec![1; 20 << 20]).unwrap_err();
+    assert_eq!(spent(&serve(), ALICE).await.0, 300);
 }
 
 #[tokio::test]

@@ -8,6 +8,8 @@ mod bypass;
 pub mod check;
 mod clients;
 mod events;
+#[cfg(target_os = "linux")]
+mod faults;
 mod follows;
 mod fronts;
 mod init;

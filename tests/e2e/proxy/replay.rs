@@ -30,7 +30,7 @@ async fn the_live_config_gives_what_really_happened_and_the_live_proxy_is_left_a
 
     let same = report(&state.config(10, NAMED_LIMITS));
     assert_eq!((&same["calls"], &same["accounts"]), (&json!(12), &json!(2)));
-    assert_eq!(same["actual"], json!({ "refused": 2, "accounts": 2 }));
+    assert_eq!(same["actual"], json!({ "refused": 2, "accounts": 2, "addresses": 0, "held": 0 }));
     for account in same["refused_accounts"].as_array().unwrap() {
         assert_eq!(account["replayed"]["by_limit"], account["actual"]["by_limit"]);
     }
@@ -72,8 +72,8 @@ fn it_names_who_is_refused_by_which_limit_and_for_how_long() {
         "did": ALICE,
         "handle": "alice.test\u{1b}[2J",
         "calls": 6,
-        "replayed": { "refused": 3, "by_limit": { "ops": 3 }, "longest_wait_ms": 98_000 },
-        "actual": { "refused": 0, "by_limit": {}, "longest_wait_ms": null },
+        "replayed": { "refused": 3, "by_limit": { "ops": 3 }, "longest_wait_ms": 98_000, "held": 0 },
+        "actual": { "refused": 0, "by_limit": {}, "longest_wait_ms": null, "held": 0 },
     });
     assert_eq!(report(&config)["refused_accounts"][0], alice);
 
@@ -132,6 +132,53 @@ fn the_smallest_budget_refuses_nobody_and_one_less_of_anything_does() {
     for need in &needs {
         assert!(refused_with(Some(need)) > 0, "{need}");
     }
+}
+
+#[test]
+fn a_call_whose_wait_is_within_hold_is_held_and_not_refused() {
+    let dir = TempDir::new().unwrap();
+    let past = PastCalls::new(dir.path());
+    (0..1_200).for_each(|n| past.admit(HOUR - n, ALICE, "createRecord", 1, 300));
+    (0..6).for_each(|n| past.admit(SECOND - n, BOB, "applyWrites", 200, 9_000));
+    drop(past);
+    let replayed = |hold| report(&on(&dir, hold))["replayed"].clone();
+    let total = |refused, accounts, held| json!({ "refused": refused, "accounts": accounts, "addresses": 0, "held": held });
+    assert_eq!(replayed(""), total(201, 2, 0));
+    assert_eq!(replayed("meter.hold = '20s'"), total(1, 1, 200));
+    assert_eq!(replayed("meter.hold = '200s'"), total(0, 0, 201));
+
+    let (_, text) = check::run(&["replay", "didbot.toml"], &on(&dir, "meter.hold = '20s'"));
+    assert!(text.contains("would have held 200 calls and refused 1 call of 1 account."), "{text}");
+}
+
+#[test]
+fn a_call_that_was_held_is_replayed_from_when_it_came() {
+    let dir = TempDir::new().unwrap();
+    let past = PastCalls::new(dir.path());
+    (0..5).for_each(|n| past.admit(HOUR - n, ALICE, "applyWrites", 200, 9_000));
+    past.admit(HOUR - 5 * SECOND, BOB, "createRecord", 1, 300);
+    past.admit(HOUR - 10 * SECOND, ALICE, "applyWrites", 10, 900);
+    drop(past);
+    let journal = rusqlite::Connection::open(dir.path().join("journal.sqlite")).unwrap();
+    journal.execute("UPDATE calls SET held = ? WHERE ops = 10", [9 * SECOND]).unwrap();
+
+    let same = report(&on(&dir, "meter.hold = '20s'"));
+    assert!(same["actual"]["held"] == 1 && same["replayed"] == same["actual"], "{same}");
+    let without_hold = report(&on(&dir, ""));
+    assert_eq!(without_hold["refused_accounts"][0]["replayed"]["longest_wait_ms"], 9_000);
+}
+
+#[tokio::test]
+async fn it_makes_no_file_so_it_works_in_a_folder_that_it_may_not_write() {
+    let state = State::new().await;
+    let proxy = state.serve(10, "");
+    write(&proxy, ALICE, 3).await;
+    proxy.stop().await;
+    let names = || Vec::from_iter(state.dir().read_dir().unwrap().map(|file| file.unwrap().path()));
+    let before = names();
+    state.shell("chmod -R a-w .");
+    assert_eq!((&report(&state.config(10, ""))["calls"], names()), (&json!(3), before));
+    state.shell("chmod -R u+w .");
 }
 
 #[test]

@@ -36,7 +36,7 @@ impl Handles {
     /// It starts with those in the journal, and adds new ones to it.
     pub(crate) fn new(journal: Arc<Journal>) -> Self {
         let mut known = LruCache::sparse(MAX_ACCOUNTS);
-        for (account, handle, at) in journal.read(|reader| reader.handles()).unwrap_or_default() {
+        for (account, handle, at) in journal.take_handles() {
             known.put(account, Known { handle: Some(handle), ask_again_at: at + MAX_AGE });
         }
         Self { journal, known: known.into() }

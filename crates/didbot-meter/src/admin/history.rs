@@ -14,7 +14,7 @@ use didbot_serve::write_meter::{Account, Call};
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use crate::journal::{Outcome, Record};
+use crate::journal::{Record, recorder::Observer};
 
 const ACCOUNTS_PER_SLOT: usize = 2_048;
 const COLLECTIONS_PER_ROUTE: usize = 256;
@@ -73,36 +73,6 @@ impl History {
         Self(Mutex::new(Inner { hour, day, refusals: LruCache::sparse(REFUSED_ACCOUNTS) }))
     }
 
-    pub(crate) fn add(&self, record: &Record) {
-        self.add_past(record, record.at);
-    }
-
-    /// Adds a record to the periods that still hold it at the moment `now`.
-    pub(crate) fn add_past(&self, record: &Record, now: Micros) {
-        let Inner { hour, day, refusals } = &mut *self.0.lock();
-        for (period, length) in [(hour, HOUR), (day, DAY)] {
-            if now.saturating_sub(record.at) < length {
-                period.slot(record.at).add(record);
-            }
-        }
-        let Some(new) = record.refused() else { return };
-        let latest = refusals.get_or_insert_mut_ref(&record.account, Vec::new);
-        let is_alike = |it: &mut Record| it.refused().is_some_and(|it| it.reason() == new.reason());
-        let earlier: u64 = latest.extract_if(.., is_alike).map(|it| it.count()).sum();
-        let call = Call::new(record.call.name()).with_bytes(record.call.bytes());
-        let call = call.with_ops(record.call.ops().unwrap_or(1));
-        let mut refused = Box::new(new.clone());
-        refused.count += earlier;
-        let (account, outcome) = (record.account.clone(), Outcome::Refused(refused));
-        latest.push(Record { at: record.at, account, call, outcome });
-    }
-
-    pub(crate) fn add_unidentified(&self, at: Micros, count: u64) {
-        let Inner { hour, day, .. } = &mut *self.0.lock();
-        hour.slot(at).unidentified += count;
-        day.slot(at).unidentified += count;
-    }
-
     /// The last hour and the last day.
     pub(crate) fn periods(&self) -> [Period; 2] {
         let inner = self.0.lock();
@@ -112,6 +82,35 @@ impl History {
     /// The account's latest refusal for each reason, oldest first, with the count for that reason.
     pub(crate) fn refusals_of(&self, account: &Account) -> Vec<Record> {
         self.0.lock().refusals.peek(account).cloned().unwrap_or_default()
+    }
+}
+
+impl Observer for History {
+    fn add(&self, record: &Record) {
+        self.add_past(record, record.at);
+    }
+
+    /// Adds a record to the periods that still hold it at the moment `now`.
+    fn add_past(&self, record: &Record, now: Micros) {
+        let Inner { hour, day, refusals } = &mut *self.0.lock();
+        for (period, length) in [(hour, HOUR), (day, DAY)] {
+            if now.saturating_sub(record.at) < length {
+                period.slot(record.at).add(record);
+            }
+        }
+        let Some(new) = record.refused() else { return };
+        let latest = refusals.get_or_insert_mut_ref(&record.account, Vec::new);
+        let is_alike = |it: &mut Record| it.refused().is_some_and(|it| it.reason() == new.reason());
+        let earlier: u64 = latest.extract_if(.., is_alike).map(|it| it.count).sum();
+        let call = Call::new(record.call.name()).with_bytes(record.call.bytes());
+        let call = call.with_ops(record.call.ops().unwrap_or(1));
+        latest.push(Record { call, count: record.count + earlier, ..record.clone() });
+    }
+
+    fn add_unidentified(&self, at: Micros, count: u64) {
+        let Inner { hour, day, .. } = &mut *self.0.lock();
+        hour.slot(at).unidentified += count;
+        day.slot(at).unidentified += count;
     }
 }
 
@@ -155,13 +154,13 @@ impl Slot {
         let usage = self.accounts.entry(record.account.clone()).or_default();
         let cost = Cost { ops: record.call.ops().unwrap_or(1).into(), bytes: record.call.bytes() };
         if record.refused().is_none_or(|refused| !refused.is_enforced) {
-            add_cost(&mut usage.cost, cost, record.count());
+            add_cost(&mut usage.cost, cost, record.count);
         }
         if let Some(refused) = record.refused() {
-            usage.refuse(refused.reason(), refused.count);
-            self.refused.add(&record.call, cost, refused.count);
+            usage.refuse(refused.reason(), record.count);
+            self.refused.add(&record.call, cost, record.count);
         } else {
-            self.admitted.add(&record.call, cost, 1);
+            self.admitted.add(&record.call, cost, record.count);
         }
     }
 
@@ -282,8 +281,8 @@ mod tests {
     #[test]
     fn an_account_has_written_what_shadow_mode_let_through() {
         let (history, mut shadow) = (History::new(), refused(START, "a", "ops"));
-        if let Outcome::Refused(refused) = &mut shadow.outcome {
-            (refused.is_enforced, refused.count) = (false, 5);
+        if let Some(refused) = &mut shadow.refusal {
+            (refused.is_enforced, shadow.count) = (false, 5);
         }
         [admitted(START, "a"), refused(START, "a", "ops"), shadow]
             .iter()
@@ -299,7 +298,7 @@ mod tests {
             history.add_past(&refused(at, "a", limit), START);
         }
         let latest = history.refusals_of(&"a".parse().unwrap());
-        assert_eq!(Vec::from_iter(latest.iter().map(|it| (it.at, it.count()))), [(2, 1), (3, 2)]);
+        assert_eq!(Vec::from_iter(latest.iter().map(|it| (it.at, it.count))), [(2, 1), (3, 2)]);
         assert!(history.periods()[1].slots.is_empty());
     }
 

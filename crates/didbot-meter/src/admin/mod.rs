@@ -52,11 +52,13 @@ pub(crate) fn router(admin: Arc<Admin>, sources: Metrics) -> Router {
 }
 
 async fn overview(State(admin): State<Arc<Admin>>) -> Html<String> {
+    admin.journal.restored().await;
     let current = admin.current();
     Html(page::overview(&admin, &current, &Health::check(&admin, &current).await).await)
 }
 
 async fn account(State(admin): State<Arc<Admin>>, RawQuery(query): RawQuery) -> Html<String> {
+    admin.journal.restored().await;
     let mut fields = form_urlencoded::parse(query.as_deref().unwrap_or_default().as_bytes());
     let pasted = fields.find(|(name, _)| name == "q").unwrap_or_default().1;
     let name = crate::pds::Name::from_pasted(&pasted);

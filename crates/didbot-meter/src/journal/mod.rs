@@ -1,102 +1,166 @@
 //! The journal: every call of the last `keep`, in a SQLite file.
 //!
-//! A request only adds its call to a queue. A thread of its own writes the queue out each second,
-//! so a slow or broken disk never holds up a request. Without a `state_dir` there is no file, and
-//! the queue keeps the latest charges for a reload.
+//! A request only adds its call to a queue. A thread of its own reads the file once, and from then
+//! on writes the queue out each second. So a slow or broken disk never holds up a request.
 
+mod database;
 mod file;
 mod queue;
-mod read;
+mod reader;
 mod record;
 pub(crate) mod recorder;
 #[cfg(test)]
 pub(crate) mod tests;
 mod timeline;
-mod write;
 mod writer;
 
-use std::{io, mem, path::PathBuf, sync::Arc, thread, time::Duration};
+use std::{
+    io, mem,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    thread,
+    time::Duration,
+};
 
 use didbot_budget::Micros;
 use didbot_serve::write_meter::Account;
 use parking_lot::{Condvar, Mutex};
+use tokio::{sync::watch, time::Instant};
 
-pub(crate) use self::{
-    file::Error,
-    read::Reader,
-    record::{Charge, Outcome, Record, Refused},
-    timeline::{Reading, Timeline},
-};
 use self::{
-    queue::{MINUTE, Queue},
-    write::Bounds,
+    database::Bounds,
+    queue::Queue,
+    timeline::{MINUTE, Start, Uptime},
     writer::{Event, Problems, Writer},
 };
-use crate::figures::grouped;
+pub(crate) use self::{
+    reader::Reader,
+    record::{Record, Refused},
+    timeline::{Reading, Timeline, wall_clock},
+};
+use crate::figures::{duration, grouped};
 
 const FLUSH_INTERVAL: Duration = Duration::from_secs(1);
-/// A queue that grows this long is written at once.
-const FLUSH_CHARGES: usize = 8_192;
-const MAX_QUEUED_CHARGES: usize = 100_000;
-const CHARGES_KEPT_WITHOUT_FILE: usize = 16_384;
 const MAX_CALL_BYTES: i64 = 1 << 30;
 const MAX_REFUSAL_BYTES: i64 = 128 << 20;
 
 pub(crate) struct Journal {
     pub(crate) timeline: Timeline,
+    /// The time of the latest record.
+    last_at: AtomicU64,
     queue: Mutex<Queue>,
     queue_is_long: Condvar,
-    /// `None` without a `state_dir`. The writer is locked before the queue, and never by a request.
-    file: Option<(PathBuf, Mutex<Writer>)>,
+    /// `None` without a `state_dir`. It is locked before the queue, and never by a request.
+    writer: Option<Mutex<Writer>>,
+    /// What earlier runs wrote, until it is restored.
+    past: Mutex<Option<Reader>>,
+    handles: Mutex<Vec<(Account, String, Micros)>>,
+    is_restored: watch::Sender<bool>,
     problems: Arc<Mutex<Problems>>,
 }
 
 impl Journal {
-    /// Never fails: what is wrong with the file becomes one of the [`problems`](Self::problems).
+    /// It reads no call yet, and never fails: what is wrong with the file becomes one of the
+    /// [`problems`](Self::problems). Without `dir` it only tells the time.
     pub(crate) fn open(dir: Option<PathBuf>, keep: Micros) -> Self {
+        let (past, error) = match dir.as_deref().map_or(Ok(None), Reader::open) {
+            Ok(past) => (past, None),
+            Err(error) => (None, dir.as_ref().map(|dir| format!("{} {error}", dir.display()))),
+        };
+        let last_write = past.as_ref().and_then(|past| past.last_write(wall_clock()));
+        let last_boot = past.as_ref().and_then(Reader::last_boot);
+        let start =
+            Start::new(last_write, last_boot.as_ref(), wall_clock(), Uptime::of_this_machine());
+        let now = start.reading.at;
+
+        let mut problems = Problems::default();
+        if let Some(error) = error {
+            let message = format!("what was spent before is not restored: the journal in {error}");
+            problems.add(Event::NotRestored, now, message);
+        }
+        if let Some(stop) = start.stop.filter(|stop| stop.length > keep) {
+            let message = format!(
+                "the journal was last written {} ago, so budgets have refilled. If the wall clock \
+                 is wrong, set it and restart the proxy, and what was spent counts again",
+                duration(stop.length)
+            );
+            problems.add(Event::ClockJump, now, message);
+        }
+        let problems = Arc::new(Mutex::new(problems));
+
         let bounds = Bounds { keep, call_bytes: MAX_CALL_BYTES, refusal_bytes: MAX_REFUSAL_BYTES };
-        let problems = Arc::default();
-        let max_charges =
-            if dir.is_some() { MAX_QUEUED_CHARGES } else { CHARGES_KEPT_WITHOUT_FILE };
         let writer =
-            |dir: PathBuf| (dir.clone(), Writer::new(dir, bounds, Arc::clone(&problems)).into());
-        let mut journal = Self {
-            timeline: Timeline::resume(None),
+            |dir| Writer::new(dir, bounds, start, last_write, Arc::clone(&problems)).into();
+        Self {
+            timeline: Timeline::starting_at(now),
+            last_at: now.into(),
             queue: Mutex::default(),
             queue_is_long: Condvar::new(),
-            file: dir.map(writer),
+            writer: dir.map(writer),
+            handles: Mutex::new(past.iter().flat_map(Reader::handles).collect()),
+            past: Mutex::new(past),
+            is_restored: watch::Sender::new(false),
             problems,
-        };
-        let last_write = journal.read(Reader::last_write).flatten();
-        journal.timeline = Timeline::resume(last_write);
-        journal.queue = Queue::new(max_charges, journal.timeline.now()).into();
-        if let Some(((_, writer), last_write)) = journal.file.as_ref().zip(last_write) {
-            writer.lock().resume(last_write, journal.timeline.read());
         }
-        journal
     }
 
-    /// Makes the first write, and starts the thread that makes the others.
+    /// Starts the journal's thread. It first hands `restore` what earlier runs wrote, if anything.
     #[expect(clippy::disallowed_methods, reason = "a failed disk is tried again in real time")]
-    pub(crate) fn start_writing(self: &Arc<Self>) -> io::Result<()> {
-        if self.has_file() {
-            self.flush();
-            let journal = Arc::clone(self);
-            thread::Builder::new().name("journal".into()).spawn(move || {
-                loop {
-                    journal.queue_is_long.wait_for(&mut journal.queue.lock(), FLUSH_INTERVAL);
-                    // After a failure the queue stays long, and each new call would wake us.
-                    while !journal.flush() {
-                        thread::sleep(FLUSH_INTERVAL);
-                    }
-                }
-            })?;
+    fn start(
+        self: &Arc<Self>,
+        restore: impl FnOnce(Option<&Reader>) + Send + 'static,
+    ) -> io::Result<()> {
+        if !self.has_file() {
+            self.restore(restore);
+            return Ok(());
         }
-        Ok(())
+        let journal = Arc::clone(self);
+        let run = move || {
+            journal.restore(restore);
+            let mut is_working = false;
+            loop {
+                let began = Instant::now();
+                let was_working = mem::replace(&mut is_working, journal.flush());
+                if !is_working {
+                    // A rebuild that fails for lack of room must not keep the disk busy.
+                    thread::sleep(FLUSH_INTERVAL.max(began.elapsed() * 4));
+                } else if was_working {
+                    journal.queue_is_long.wait_for(&mut journal.queue.lock(), FLUSH_INTERVAL);
+                } else if let Some(writer) = &journal.writer {
+                    writer.lock().set_reserve(true);
+                }
+            }
+        };
+        thread::Builder::new().name("journal".into()).spawn(run).map(drop)
+    }
+
+    fn restore(&self, restore: impl FnOnce(Option<&Reader>)) {
+        let past = self.past.lock().take();
+        restore(past.as_ref());
+        if let Some((past, writer)) = past.zip(self.writer.as_ref()) {
+            if past.has_bad_pages() {
+                writer.lock().set_damaged("part of it could not be read".into());
+            }
+            if let count @ 1.. = past.bad_rows() {
+                let message = format!("bad rows in the journal were left out: {}", grouped(count));
+                self.problems.lock().add(Event::NotRestored, self.timeline.now(), message);
+            }
+        }
+        self.is_restored.send_replace(true);
+    }
+
+    /// Waits until what earlier runs spent has been charged again.
+    pub(crate) async fn restored(&self) {
+        if !*self.is_restored.borrow() {
+            self.is_restored.subscribe().wait_for(|is_restored| *is_restored).await.ok();
+        }
     }
 
     pub(crate) fn has_file(&self) -> bool {
-        self.file.is_some()
+        self.writer.is_some()
     }
 
     /// What is wrong now, or went wrong in the last hour.
@@ -104,36 +168,44 @@ impl Journal {
         self.problems.lock().list(self.timeline.now())
     }
 
-    /// Gives the charge if the call was admitted.
-    pub(crate) fn add(&self, record: Record) -> Option<Arc<Charge>> {
-        if record.refused().is_some() {
-            if self.has_file() {
-                self.queue.lock().add_refusal(record);
-            }
-            return None;
-        }
-        let mut queue = self.queue.lock();
-        if queue.charges >= FLUSH_CHARGES {
-            self.queue_is_long.notify_one();
-        }
-        Some(queue.add_charge(record))
+    /// The handles that earlier runs knew, each with the time at which the PDS last gave it.
+    pub(crate) fn take_handles(&self) -> Vec<(Account, String, Micros)> {
+        mem::take(&mut self.handles.lock())
     }
 
-    pub(crate) fn add_unidentified(&self, at: Micros) {
-        if self.has_file() {
-            *self.queue.lock().batch.unidentified.entry(at - at % MINUTE).or_default() += 1;
-        }
+    /// The time for a new record. It is that record's key, so it is never given twice.
+    fn next_at(&self) -> Micros {
+        let now = self.timeline.now();
+        self.last_at.fetch_max(now - 1, Relaxed);
+        self.last_at.fetch_add(1, Relaxed) + 1
+    }
+
+    /// An admitted call is added when it is decided, and again when it has ended.
+    fn add(&self, record: Record) {
+        self.enqueue(|queue| queue.add(record));
+    }
+
+    fn add_unidentified(&self, at: Micros) {
+        self.enqueue(|queue| *queue.batch.unidentified.entry(at - at % MINUTE).or_default() += 1);
     }
 
     pub(crate) fn add_handle(&self, account: Account, handle: String) {
+        self.enqueue(|queue| drop(queue.batch.handles.insert(account, handle)));
+    }
+
+    fn enqueue(&self, add: impl FnOnce(&mut Queue)) {
         if self.has_file() {
-            self.queue.lock().batch.handles.insert(account, handle);
+            let mut queue = self.queue.lock();
+            add(&mut queue);
+            if queue.is_long() {
+                self.queue_is_long.notify_one();
+            }
         }
     }
 
     /// Writes all that is queued, and says whether that worked.
     fn flush(&self) -> bool {
-        let Some((_, writer)) = &self.file else { return false };
+        let Some(writer) = &self.writer else { return false };
         if !writer.lock().flush(|| self.queue.lock().take(), || self.timeline.read()) {
             return false;
         }
@@ -147,61 +219,11 @@ impl Journal {
 
     /// Flushes, and folds the write-ahead log into the file, which can then be copied by itself.
     pub(crate) fn close(&self) {
-        self.flush();
-        if let Some((_, writer)) = &self.file {
+        // Until the past is restored no call is decided, so there is none to write.
+        if let Some(writer) = self.writer.as_ref().filter(|_| *self.is_restored.borrow()) {
+            writer.lock().set_reserve(false);
+            self.flush();
             writer.lock().close();
         }
     }
-
-    /// Runs `read` on the file, if there is one. If it fails, that becomes one of the problems.
-    pub(crate) fn read<T>(&self, read: impl FnOnce(&Reader) -> Result<T, Error>) -> Option<T> {
-        let (dir, writer) = self.file.as_ref()?;
-        let error = match Reader::open(dir).and_then(|it| it.as_ref().map(read).transpose()) {
-            Ok(value) => return value,
-            Err(error) => error,
-        };
-        let now = self.timeline.now();
-        if let Err(error) = writer.lock().set_aside_if_damaged(error, now) {
-            let message = format!(
-                "the journal in {} {error}, so what accounts spent before was not read from it",
-                dir.display()
-            );
-            self.problems.lock().add(Event::NotRestored, now, message);
-        }
-        None
-    }
-
-    /// Starts to hand over everything up to now, for a new meter. Later charges are set aside for
-    /// [`end_handover`](Self::end_handover). Only one handover may be under way.
-    pub(crate) fn start_handover(&self) -> Handover {
-        let writer = self.file.as_ref().map(|(_, writer)| writer.lock());
-        let mut queue = self.queue.lock();
-        queue.copies = Some(Vec::new());
-        let with_writer =
-            writer.iter().flat_map(|it| it.in_flight.iter().chain(&it.unwritten.charges));
-        Handover {
-            until: queue.last_at,
-            charges: with_writer.chain(&queue.batch.charges).cloned().collect(),
-            forgotten: queue.dropped,
-        }
-    }
-
-    /// The charges since the handover started, or since this was last called.
-    pub(crate) fn continue_handover(&self) -> Vec<Arc<Charge>> {
-        self.queue.lock().copies.as_mut().map(mem::take).unwrap_or_default()
-    }
-
-    /// The last charges of the handover.
-    pub(crate) fn end_handover(&self) -> Vec<Arc<Charge>> {
-        self.queue.lock().copies.take().unwrap_or_default()
-    }
-}
-
-/// All that was recorded up to one moment: the file's records until then, and `charges`.
-pub(crate) struct Handover {
-    pub(crate) until: Micros,
-    /// Those whose rows may be missing or out of date, oldest first.
-    pub(crate) charges: Vec<Arc<Charge>>,
-    /// How many calls are in neither.
-    pub(crate) forgotten: u64,
 }

@@ -1,26 +1,74 @@
 //! What has been recorded but is not in the file yet. Its memory is bounded, whatever the file does.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, HashMap},
     mem,
-    sync::Arc,
 };
 
-use didbot_budget::{Micros, SECOND};
+use didbot_budget::Micros;
 use didbot_serve::write_meter::Account;
 
-use super::record::{Charge, Outcome, Record};
+use super::{record::Record, timeline::MINUTE};
 
-pub(super) const MINUTE: Micros = 60 * SECOND;
 /// Past this many refusals of one account in one batch, the rest are only counted.
-pub(super) const REFUSALS_PER_ACCOUNT: usize = 100;
-const MAX_REFUSALS: usize = 20_000;
+const REFUSALS_PER_ACCOUNT: usize = 100;
+// These three are sums of `Record::weight`.
+const MAX_CALLS: usize = 100_000;
+const MAX_UNCHARGED: usize = 20_000;
+/// A queue that grows this long is written at once.
+const LONG: usize = 8_192;
+
+/// Calls that stay charged, by their time.
+#[derive(Default)]
+pub(super) struct Calls {
+    records: BTreeMap<Micros, Record>,
+    weight: usize,
+}
+
+impl Calls {
+    /// It takes the place of an earlier record of the same call.
+    pub(super) fn insert(&mut self, record: Record) {
+        self.weight += record.weight();
+        let earlier = self.records.insert(record.at, record);
+        self.weight -= earlier.as_ref().map_or(0, Record::weight);
+    }
+
+    pub(super) fn extend(&mut self, later: Self) {
+        later.records.into_values().for_each(|record| self.insert(record));
+    }
+
+    pub(super) fn remove(&mut self, at: Micros) -> Option<Record> {
+        self.records.remove(&at).inspect(|record| self.weight -= record.weight())
+    }
+
+    /// Drops the oldest calls until none is from before `since` and the rest weigh at most
+    /// `max_weight`. It gives how many it dropped.
+    pub(super) fn trim(&mut self, since: Micros, max_weight: usize) -> u64 {
+        let mut dropped = 0;
+        while let Some((&at, _)) = self.records.first_key_value()
+            && (at < since || self.weight > max_weight)
+        {
+            self.remove(at);
+            dropped += 1;
+        }
+        dropped
+    }
+
+    /// Oldest first.
+    pub(super) fn iter(&self) -> impl ExactSizeIterator<Item = &Record> {
+        self.records.values()
+    }
+}
 
 /// What one transaction writes.
 #[derive(Default)]
 pub(super) struct Batch {
-    /// Oldest first.
-    pub(super) charges: VecDeque<Arc<Charge>>,
+    pub(super) calls: Calls,
+    /// The times of calls in earlier batches that have been refunded since.
+    pub(super) withdrawn: Vec<Micros>,
+    /// One record for each payer and minute.
+    pub(super) refunds: HashMap<(Account, Micros), Record>,
+    /// The calls that were not charged.
     pub(super) refusals: HashMap<Account, Vec<Record>>,
     /// The writes with no verified account, by the start of their minute.
     pub(super) unidentified: BTreeMap<Micros, u64>,
@@ -29,7 +77,9 @@ pub(super) struct Batch {
 
 impl Batch {
     pub(super) fn is_empty(&self) -> bool {
-        self.charges.is_empty()
+        self.calls.records.is_empty()
+            && self.withdrawn.is_empty()
+            && self.refunds.is_empty()
             && self.refusals.is_empty()
             && self.unidentified.is_empty()
             && self.handles.is_empty()
@@ -39,80 +89,151 @@ impl Batch {
 #[derive(Default)]
 pub(super) struct Queue {
     pub(super) batch: Batch,
-    max_charges: usize,
-    /// The weights of the batch's charges, and of its refusals.
-    pub(super) charges: usize,
-    refusals: usize,
-    /// The time of the latest record.
-    pub(super) last_at: Micros,
+    /// The weight of the batch's refunds and refusals. They take no room from its calls.
+    uncharged: usize,
     /// Calls that there was no room for.
     pub(super) dropped: u64,
-    /// While a meter is being restored, a second list of the new charges.
-    pub(super) copies: Option<Vec<Arc<Charge>>>,
 }
 
 impl Queue {
-    pub(super) fn new(max_charges: usize, now: Micros) -> Self {
-        Self { max_charges, last_at: now, ..Self::default() }
+    /// An admitted call may be added again, once more is known of it.
+    pub(super) fn add(&mut self, record: Record) {
+        if !record.is_charged {
+            self.add_refusal(record);
+        } else if record.is_refunded {
+            self.add_refund(record);
+        } else {
+            self.batch.calls.insert(record);
+            self.dropped += self.batch.calls.trim(0, MAX_CALLS);
+        }
     }
 
-    pub(super) fn add_charge(&mut self, mut record: Record) -> Arc<Charge> {
-        self.make_unique(&mut record);
-        self.charges += record.weight();
-        let charge = Arc::new(Charge::new(record));
-        while self.charges > self.max_charges
-            && let Some(oldest) = self.batch.charges.pop_front()
+    fn add_refund(&mut self, record: Record) {
+        if self.batch.calls.remove(record.at).is_none() {
+            self.batch.withdrawn.push(record.at);
+        }
+        let key = (record.account.clone(), record.at / MINUTE);
+        if let Some(earlier) = self.batch.refunds.get_mut(&key) {
+            earlier.count += 1;
+        } else if self.make_room(&record) {
+            self.batch.refunds.insert(key, record);
+        }
+    }
+
+    fn add_refusal(&mut self, record: Record) {
+        let is_crowded = self.is_crowded();
+        if let Some(earlier) = self.batch.refusals.get_mut(&record.account)
+            && (is_crowded || earlier.len() >= REFUSALS_PER_ACCOUNT)
+            && let Some(like) = earlier.iter_mut().rfind(|earlier| is_alike(earlier, &record))
         {
-            self.charges -= oldest.record.weight();
-            self.dropped += 1;
+            (like.count, like.held) = (like.count + 1, like.held.max(record.held));
+            if let (Some(old), Some(new)) = (&mut like.refusal, record.refusal) {
+                old.wait = old.wait.max(new.wait);
+            }
+        } else if self.make_room(&record) {
+            self.batch.refusals.entry(record.account.clone()).or_default().push(record);
         }
-        self.batch.charges.push_back(Arc::clone(&charge));
-        if let Some(copies) = &mut self.copies {
-            copies.push(Arc::clone(&charge));
-        }
-        charge
     }
 
-    pub(super) fn add_refusal(&mut self, mut record: Record) {
-        self.make_unique(&mut record);
-        // Half of the room is kept for refusals that are the first of their kind for their account.
-        let is_crowded = self.refusals >= MAX_REFUSALS / 2;
-        let earlier = self.batch.refusals.get_mut(&record.account);
-        let is_flood = |it: &&mut Vec<_>| is_crowded || it.len() >= REFUSALS_PER_ACCOUNT;
-        if earlier.filter(is_flood).is_some_and(|earlier| count_with(earlier, &record)) {
-            return;
-        }
-        if self.refusals < MAX_REFUSALS {
-            self.refusals += record.weight();
-            self.batch.refusals.entry(record.account.clone()).or_default().push(record);
+    /// Half of the room is kept for records that are the first of their kind for an account.
+    fn is_crowded(&self) -> bool {
+        self.uncharged >= MAX_UNCHARGED / 2
+    }
+
+    fn make_room(&mut self, record: &Record) -> bool {
+        let is_address = record.account.address().is_some();
+        let has_room = if is_address { !self.is_crowded() } else { self.uncharged < MAX_UNCHARGED };
+        if has_room {
+            self.uncharged += record.weight();
         } else {
             self.dropped += 1;
         }
+        has_room
     }
 
-    /// A record's time is its row's key.
-    fn make_unique(&mut self, record: &mut Record) {
-        self.last_at = record.at.max(self.last_at + 1);
-        record.at = self.last_at;
+    pub(super) fn is_long(&self) -> bool {
+        self.batch.calls.weight + self.uncharged >= LONG
     }
 
     pub(super) fn take(&mut self) -> Batch {
-        (self.charges, self.refusals) = (0, 0);
+        self.uncharged = 0;
         mem::take(&mut self.batch)
     }
 }
 
-/// Adds `record` to the count of the latest of `earlier` with its route and reason, if there is one.
-fn count_with(earlier: &mut [Record], record: &Record) -> bool {
-    let Some(new) = record.refused() else { return false };
-    for Record { call, outcome, .. } in earlier.iter_mut().rev() {
-        if let Outcome::Refused(old) = outcome
-            && (call.name(), old.reason()) == (record.call.name(), new.reason())
-        {
-            old.count += new.count;
-            old.wait = old.wait.max(new.wait);
-            return true;
-        }
+fn is_alike(one: &Record, other: &Record) -> bool {
+    fn kind(record: &Record) -> impl PartialEq {
+        let refusal = record.refused().map(|refused| (refused.reason(), refused.is_enforced));
+        (record.call.name(), refusal, record.status, record.is_refunded)
     }
-    false
+    kind(one) == kind(other)
+}
+
+#[cfg(test)]
+mod tests {
+    use didbot_serve::write_meter::Call;
+
+    use super::*;
+    use crate::journal::tests::{admitted, calls_of, from_address, refunded, refused};
+
+    fn queue_of(records: impl IntoIterator<Item = Record>) -> Queue {
+        let mut queue = Queue::default();
+        records.into_iter().for_each(|record| queue.add(record));
+        queue
+    }
+
+    fn refusals(queue: Queue) -> Vec<Record> {
+        queue.batch.refusals.into_values().flatten().collect()
+    }
+
+    #[test]
+    fn a_flood_of_refusals_is_counted_in_few_records() {
+        let flood =
+            (0..50_000).map(|at| refused(at, "flood", if at % 5 == 0 { "bytes" } else { "ops" }));
+        let records = refusals(queue_of(flood.chain([refused(50_000, "quiet", "ops")])));
+        assert_eq!(records.len(), REFUSALS_PER_ACCOUNT + 1);
+        let by_bytes =
+            records.iter().filter(|record| record.refused().unwrap().reason() == "bytes");
+        assert_eq!(by_bytes.map(|record| record.count).sum::<u64>(), 10_000);
+        assert_eq!((calls_of(&records, "flood"), calls_of(&records, "quiet")), (50_000, 1));
+    }
+
+    #[test]
+    fn floods_from_many_accounts_and_addresses_leave_room_for_anothers_refusal() {
+        let accounts = (0..50_000).map(|at| refused(at, &(at % 500).to_string(), "ops"));
+        let addresses = (0..50_000).map(|n| from_address(n, refused(0, "a", "ops")));
+        let queue = queue_of(accounts.chain(addresses).chain([refused(0, "quiet", "ops")]));
+        assert_eq!(queue.dropped, 50_000);
+        let records = refusals(queue);
+        assert_eq!((calls_of(&records, "7"), calls_of(&records, "quiet")), (100, 1));
+    }
+
+    #[test]
+    fn a_flood_of_refunds_pushes_out_no_call_that_was_spent() {
+        let flood =
+            (1..=2 * MAX_CALLS as u64).flat_map(|at| [admitted(at, "a"), refunded(at, "a")]);
+        let Queue { batch, dropped, .. } =
+            queue_of([admitted(0, "quiet")].into_iter().chain(flood));
+        assert!(batch.calls.iter().eq([&admitted(0, "quiet")]));
+        assert_eq!((batch.refunds.len(), batch.withdrawn.len(), dropped), (1, 0, 0));
+    }
+
+    #[test]
+    fn it_holds_fewer_calls_when_they_are_large() {
+        let names = (0..200).map(|n| format!("{n:0>317}"));
+        let call = names.fold(Call::new("applyWrites"), |call, name| call.with_collection(name, 1));
+        let records =
+            (0..400).flat_map(|at| [admitted(at, "a"), refused(at, &at.to_string(), "ops")]);
+        let queue = queue_of(records.map(|record| Record { call: call.clone(), ..record }));
+        assert_eq!((queue.batch.calls.iter().len(), queue.batch.refusals.len()), (366, 74));
+    }
+
+    #[test]
+    fn a_queue_that_is_never_written_stays_bounded_and_counts_what_it_drops() {
+        let calls = (0..MAX_CALLS as u64 + 7).map(|at| admitted(at, "a"));
+        let refusals = (0..MAX_UNCHARGED + 5).map(|n| refused(0, &n.to_string(), "ops"));
+        let Queue { batch, dropped, .. } = queue_of(calls.chain(refusals));
+        assert_eq!((batch.calls.iter().len(), batch.refusals.len()), (MAX_CALLS, MAX_UNCHARGED));
+        assert_eq!((batch.calls.iter().next().unwrap().at, dropped), (7, 7 + 5));
+    }
 }

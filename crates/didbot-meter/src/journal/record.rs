@@ -1,26 +1,33 @@
 //! One call, as the journal keeps it.
 
 use didbot_budget::Micros;
-use didbot_serve::write_meter::{Account, Call, Permit, Refusal, RefusalKind, WriteMeter};
+use didbot_serve::write_meter::{Account, Call, Outcome, Permit, Refusal, RefusalKind};
 use futures_util::FutureExt;
-use parking_lot::Mutex;
+use http::StatusCode;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Record {
-    /// On the journal's [`Timeline`](super::Timeline). No two records have the same.
+    /// When it was decided, on the journal's [`Timeline`](super::Timeline). No two have the same.
     pub(crate) at: Micros,
+    /// Who pays: an account or an address.
     pub(crate) account: Account,
     /// It has its account's scopes too.
     pub(crate) call: Call,
-    pub(crate) outcome: Outcome,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Outcome {
-    Admitted,
-    /// Admitted, and then turned down by the PDS.
-    Refunded,
-    Refused(Box<Refused>),
+    /// `None` if the call was admitted, or held.
+    pub(crate) refusal: Option<Box<Refused>>,
+    /// How long it was held before it was decided. In shadow mode, how long it would have been.
+    pub(crate) held: Micros,
+    /// Whether the meter charged it. It charges an upload that it cuts off, though that is refused,
+    /// and in shadow mode it does not charge a call that it would have held.
+    pub(crate) is_charged: bool,
+    /// Whether its account was exempt. Format 1 did not tell.
+    pub(crate) was_exempt: Option<bool>,
+    /// The answer to a call that went through, unless it is in flight or its caller hung up.
+    pub(crate) status: Option<StatusCode>,
+    /// Whether the PDS turned it down in a way that costs the payer nothing.
+    pub(crate) is_refunded: bool,
+    /// The calls that it stands for. Only calls that cost nothing are ever merged.
+    pub(crate) count: u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,34 +38,67 @@ pub(crate) struct Refused {
     pub(crate) wait: Option<Micros>,
     /// `false` in shadow mode, where the call went through.
     pub(crate) is_enforced: bool,
-    /// The calls that the record stands for. It is 1 except in a flood.
-    pub(crate) count: u64,
 }
 
 impl Record {
-    pub(crate) fn refused(&self) -> Option<&Refused> {
-        match &self.outcome {
-            Outcome::Refused(refused) => Some(refused),
-            Outcome::Admitted | Outcome::Refunded => None,
+    /// One call that was admitted at once, and has no answer yet.
+    pub(crate) fn new(at: Micros, account: Account, call: Call) -> Self {
+        Self {
+            at,
+            account,
+            call,
+            refusal: None,
+            held: 0,
+            is_charged: true,
+            was_exempt: Some(false),
+            status: None,
+            is_refunded: false,
+            count: 1,
         }
+    }
+
+    pub(crate) fn refused(&self) -> Option<&Refused> {
+        self.refusal.as_deref()
+    }
+
+    /// When it came to the meter.
+    pub(crate) fn arrival(&self) -> Micros {
+        self.at.saturating_sub(if self.is_charged { self.held } else { 0 })
+    }
+
+    /// Whether it went through, and the answer was an error.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.is_refunded || self.status.is_some_and(|status| status.as_u16() >= 400)
     }
 
     /// Whether its body was refused for its size while it was being read, so that its size is unknown.
     pub(crate) fn is_cut_short(&self) -> bool {
-        let is_too_large = |it: &Refused| it.error == RefusalKind::PayloadTooLarge.as_str();
+        let is_too_large =
+            |refused: &Refused| refused.error == RefusalKind::PayloadTooLarge.as_str();
         self.call.bytes() == 0 && self.refused().is_some_and(is_too_large)
+    }
+
+    /// How it ended, by the layer's rule. A call with no answer stays charged in every limit.
+    pub(crate) fn outcome(&self) -> Option<Outcome> {
+        let is_cut_off = self.is_charged && self.refusal.is_some();
+        let is_failure = is_cut_off || self.status?.is_client_error();
+        Some(if is_failure { Outcome::Failure } else { Outcome::Success })
+    }
+
+    /// Ends `permit` as the layer ended this call's own. It must be from a meter in memory.
+    pub(crate) fn finish(&self, permit: Permit) {
+        if self.is_refunded {
+            permit.refund().now_or_never();
+        } else if let Some(outcome) = self.outcome() {
+            permit.finish(outcome).now_or_never();
+        }
     }
 
     /// Its memory, counted in ordinary records. A batch can name hundreds of collections.
     pub(super) fn weight(&self) -> usize {
         let scopes = self.call.scopes().map(|(_, value)| value.len());
         let collections = self.call.collections().map(|(name, _)| 32 + name.len());
-        1 + scopes.chain(collections).sum::<usize>() / 512
-    }
-
-    /// The calls that it stands for.
-    pub(crate) fn count(&self) -> u64 {
-        self.refused().map_or(1, |refused| refused.count)
+        1 + scopes.chain(collections).sum::<usize>() / 256
     }
 }
 
@@ -70,61 +110,11 @@ impl Refused {
             limit: refusal.limit().map(Into::into),
             wait: refusal.wait().map(|wait| wait.as_micros().try_into().unwrap_or(Micros::MAX)),
             is_enforced,
-            count: 1,
         }
     }
 
     /// The limit that had the call wait, or else the error. It is the `limit` label of the metrics.
     pub(crate) fn reason(&self) -> &str {
         self.wait.and(self.limit.as_deref()).unwrap_or(&self.error)
-    }
-}
-
-/// An admitted call of this process, which can be refunded until the PDS has answered it.
-pub(crate) struct Charge {
-    pub(crate) record: Record,
-    state: Mutex<State>,
-}
-
-enum State {
-    /// It holds a permit from each meter that the charge was copied to.
-    InFlight(Vec<Permit>),
-    Kept,
-    Refunded,
-}
-
-impl Charge {
-    pub(super) fn new(record: Record) -> Self {
-        Self { record, state: Mutex::new(State::InFlight(Vec::new())) }
-    }
-
-    /// Charges a meter other than the one that admitted the call. A later refund reaches it too.
-    pub(crate) fn copy_to(&self, meter: &WriteMeter) {
-        let charge = || meter.restore(&self.record.account, &self.record.call);
-        match &mut *self.state.lock() {
-            State::InFlight(permits) => permits.push(charge()),
-            State::Kept => drop(charge()),
-            State::Refunded => {}
-        }
-    }
-
-    pub(crate) fn finish(&self, is_refunded: bool) {
-        let mut state = self.state.lock();
-        if let (State::InFlight(permits), true) = (&mut *state, is_refunded) {
-            for permit in permits.drain(..) {
-                // A meter in memory has nothing to wait for.
-                permit.refund().now_or_never();
-            }
-        }
-        *state = if is_refunded { State::Refunded } else { State::Kept };
-    }
-
-    /// `None` while the call is in flight.
-    pub(super) fn is_refunded(&self) -> Option<bool> {
-        match *self.state.lock() {
-            State::InFlight(_) => None,
-            State::Kept => Some(false),
-            State::Refunded => Some(true),
-        }
     }
 }

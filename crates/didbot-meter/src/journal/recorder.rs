@@ -1,228 +1,211 @@
-//! Builds the proxy's meters, records their decisions, and carries what was spent from one to the
-//! next.
-//!
-//! A new meter is charged every call in the journal, each at its own time. After a reload the old
-//! meter still decides the requests that had already begun. For as long as both are in use,
-//! decisions take turns, and each charge is copied to the other meter. So the two together admit no
-//! more than one would.
+//! Builds the proxy's meter, charges it what earlier runs spent, and records what it decides.
 
 use std::{
-    cell::Cell,
-    future::poll_fn,
-    pin::Pin,
     sync::{
-        Arc, Weak,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use axum_core::body::Body;
 use didbot_budget::Micros;
 use didbot_serve::write_meter::{Clock, Config, ConfigError, Decision, Refund, WriteMeter};
-use http::Response;
-use parking_lot::RwLock;
+use http::{Request, Response, StatusCode};
+use parking_lot::Mutex;
 
-use crate::{
-    admin::history::History,
-    figures::grouped,
-    journal::{Charge, Journal, Outcome, Record, Refused},
-    pds::identity::APP_SCOPE,
-};
+use super::{Journal, Reader, Reading, Record, Refused};
+use crate::pds::identity::APP_SCOPE;
 
-/// What a meter's clock is set to once it follows the journal's time.
+/// What the meter's clock is set to once it follows the journal's time.
 const PRESENT: Micros = Micros::MAX;
 
-thread_local! {
-    /// The hook runs inside the poll of a request's future, and leaves the request's charge here.
-    static CHARGED: Cell<Option<Arc<Charge>>> = const { Cell::new(None) };
+/// Who hears of each call beside the journal.
+pub(crate) trait Observer: Send + Sync {
+    /// Tells of a call once, when it has ended.
+    fn add(&self, record: &Record);
+
+    /// Tells of a call of an earlier run.
+    fn add_past(&self, record: &Record, now: Micros);
+
+    /// Tells of writes that had no verified account.
+    fn add_unidentified(&self, at: Micros, count: u64);
 }
 
-/// It lasts as long as the process.
+/// It lasts as long as the process, and so does its meter.
 pub(crate) struct Recorder {
-    pub(crate) journal: Arc<Journal>,
-    /// `None` if nothing reads it.
-    pub(crate) history: Option<Arc<History>>,
-    /// The meters that keep their budgets in memory. With a `[store]`, Redis has every charge.
-    meters: RwLock<Vec<Weak<WriteMeter>>>,
+    pub(crate) meter: WriteMeter,
+    records: Records,
 }
 
-/// The meter of one config.
-pub(crate) struct RecordedMeter {
-    pub(crate) meter: Arc<WriteMeter>,
-    recorder: Arc<Recorder>,
+/// Where records go.
+#[derive(Clone)]
+struct Records {
+    journal: Arc<Journal>,
+    observer: Option<Arc<dyn Observer>>,
 }
 
-impl Recorder {
-    pub(crate) fn new(journal: Arc<Journal>, history: Option<Arc<History>>) -> Arc<Self> {
-        Arc::new(Self { journal, history, meters: RwLock::default() })
-    }
-
-    /// The first meter. The history is filled from the same pass over the journal.
-    pub(crate) fn start(self: &Arc<Self>, config: &Config) -> Result<RecordedMeter, ConfigError> {
-        let Some(history) = &self.history else { return self.build(config, None) };
-        let now = self.journal.timeline.now();
-        let minutes = self.journal.read(|reader| reader.unidentified()).unwrap_or_default();
-        for (at, count) in minutes.into_iter().filter(|(at, _)| *at <= now) {
-            history.add_unidentified(at, count);
-        }
-        self.build(config, Some(&|record| history.add_past(record, now)))
-    }
-
-    /// A meter to take over from the current one. It reads the whole journal, so it blocks.
-    pub(crate) fn reload(self: &Arc<Self>, config: &Config) -> Result<RecordedMeter, ConfigError> {
-        self.build(config, None)
-    }
-
-    fn build(
-        self: &Arc<Self>,
-        config: &Config,
-        visit: Option<&dyn Fn(&Record)>,
-    ) -> Result<RecordedMeter, ConfigError> {
-        let recorder = Arc::clone(self);
-        let builder = WriteMeter::builder(config).on_decision(move |it| recorder.record(it));
-        let timeline = self.journal.timeline;
-
-        let meter = if config.store.is_some() {
-            if let Some(visit) = visit {
-                self.journal.read(|reader| reader.records(timeline.now(), visit));
-            }
-            Arc::new(builder.build()?)
-        } else {
-            let time = Arc::new(AtomicU64::new(0));
-            let clock = Clock::from_fn({
-                let time = Arc::clone(&time);
-                move || match time.load(Relaxed) {
-                    PRESENT => Duration::from_micros(timeline.now()),
-                    past => Duration::from_micros(past),
-                }
-            });
-            let meter = Arc::new(builder.clock(clock).build()?);
-            self.catch_up(&meter, &time, visit);
-            meter
-        };
-        Ok(RecordedMeter { meter, recorder: Arc::clone(self) })
-    }
-
-    /// Charges `meter` all that was spent so far, and has it sent each later charge.
-    fn catch_up(&self, meter: &Arc<WriteMeter>, time: &AtomicU64, visit: Option<&dyn Fn(&Record)>) {
-        let copy = |charge: Arc<Charge>| {
-            time.fetch_max(charge.record.at, Relaxed);
-            charge.copy_to(meter);
-        };
-        let handover = self.journal.start_handover();
-        if handover.forgotten > 0 && !self.journal.has_file() {
-            tracing::warn!(
-                "without proxy.state_dir, a reload carries over only the last {} writes",
-                grouped(handover.charges.len() as u64)
-            );
-        }
-        let mut charges = handover.charges.into_iter().peekable();
-        self.journal.read(|reader| {
-            reader.records(handover.until, |record| {
-                visit.inspect(|visit| visit(record));
-                let mut is_copied = false;
-                while let Some(charge) = charges.next_if(|it| it.record.at <= record.at) {
-                    is_copied = charge.record.at == record.at;
-                    copy(charge);
-                }
-                // A refunded call is left out, as if it had not come.
-                if !is_copied && record.outcome == Outcome::Admitted {
-                    time.fetch_max(record.at, Relaxed);
-                    drop(meter.restore(&record.account, &record.call));
-                }
-            })
-        });
-        charges.for_each(copy);
-        self.journal.continue_handover().into_iter().for_each(copy);
-
-        // Decisions wait only for the few that were made during the line above.
-        let mut meters = self.meters.write();
-        self.journal.end_handover().into_iter().for_each(copy);
-        time.store(PRESENT, Relaxed);
-        meters.push(Arc::downgrade(meter));
-    }
-
-    fn record(&self, decision: &Decision<'_>) {
-        let Some(account) = decision.account() else { return self.record_unidentified() };
-        let mut call = decision.call().clone();
-        if let Some(app) = account.scope(APP_SCOPE) {
-            call = call.with_scope(APP_SCOPE, app);
-        }
-        let outcome = decision.refusal().map_or(Outcome::Admitted, |refusal| {
-            Outcome::Refused(Box::new(Refused::new(refusal, decision.is_enforced())))
-        });
-        let at = self.journal.timeline.now();
-        let record = Record { at, account: account.clone(), call, outcome };
-        if let Some(history) = &self.history {
-            history.add(&record);
-        }
-        CHARGED.set(self.journal.add(record));
-    }
-
-    fn record_unidentified(&self) {
-        let now = self.journal.timeline.now();
-        self.journal.add_unidentified(now);
-        if let Some(history) = &self.history {
-            history.add_unidentified(now, 1);
-        }
-    }
-}
-
-impl RecordedMeter {
-    /// Counts a write that never reaches the meter, because it has no verified account.
-    pub(crate) fn record_unidentified(&self) {
-        self.recorder.record_unidentified();
-    }
-
-    /// Runs a write's way through this meter's layer, and records whether it is refunded.
-    pub(crate) async fn run<E>(
-        &self,
-        mut write: Pin<&mut impl Future<Output = Result<Response<Body>, E>>>,
-    ) -> Result<Response<Body>, E> {
-        let mut in_flight = InFlight { charge: None, is_refunded: false };
-        let response = poll_fn(|context| match in_flight.charge {
-            Some(_) => write.as_mut().poll(context),
-            None => self.decide(&mut in_flight.charge, || write.as_mut().poll(context)),
-        });
-        let response = response.await?;
-        in_flight.is_refunded = response.extensions().get::<Refund>().is_some();
-        Ok(response)
-    }
-
-    /// Runs `poll`, in which the meter may decide. If it charges, so do all other meters.
-    fn decide<T>(&self, charge: &mut Option<Arc<Charge>>, poll: impl FnOnce() -> T) -> T {
-        let is_other = |it: &&Weak<WriteMeter>| it.as_ptr() != Arc::as_ptr(&self.meter);
-        let meters = self.recorder.meters.read();
-        if !meters.iter().any(|it| is_other(&it)) {
-            let polled = poll();
-            *charge = CHARGED.take();
-            return polled;
-        }
-        drop(meters);
-
-        let mut meters = self.recorder.meters.write();
-        meters.retain(|meter| meter.strong_count() > 0);
-        let polled = poll();
-        *charge = CHARGED.take();
-        if let Some(charge) = charge {
-            let others = meters.iter().filter(is_other).filter_map(Weak::upgrade);
-            others.for_each(|other| charge.copy_to(&other));
-        }
-        polled
-    }
-}
-
-/// Finishes a charge when it is dropped, which is also when the caller hangs up.
+/// A request's extension. The meter's hook and the request's future each add what they know, in
+/// either order, and the call's record is complete when the last of them lets go.
 struct InFlight {
-    charge: Option<Arc<Charge>>,
-    is_refunded: bool,
+    records: Records,
+    record: Mutex<Option<Record>>,
+    /// The answer's status, and whether it gives a refund.
+    answer: OnceLock<(StatusCode, bool)>,
 }
 
 impl Drop for InFlight {
     fn drop(&mut self) {
-        if let Some(charge) = &self.charge {
-            charge.finish(self.is_refunded);
+        if let Some(record) = self.record.get_mut().take() {
+            let (status, is_refunded) = self.answer.take().unzip();
+            self.records.ended(Record { status, is_refunded: is_refunded == Some(true), ..record });
+        }
+    }
+}
+
+impl Recorder {
+    /// It returns at once. The journal's thread then charges the meter each past call at its own
+    /// time, and only [`run`](Self::run) waits for that.
+    pub(crate) fn start(
+        config: &Config,
+        journal: Arc<Journal>,
+        observer: Option<Arc<dyn Observer>>,
+    ) -> anyhow::Result<Self> {
+        let (recorder, restore) = Self::new(config, Arc::clone(&journal), observer)?;
+        journal.start(restore)?;
+        Ok(recorder)
+    }
+
+    /// The meter's clock stands still until the function that comes with it has run.
+    pub(super) fn new(
+        config: &Config,
+        journal: Arc<Journal>,
+        observer: Option<Arc<dyn Observer>>,
+    ) -> Result<(Self, impl FnOnce(Option<&Reader>) + Send + use<>), ConfigError> {
+        let records = Records { journal, observer };
+        let (timeline, now) = (records.journal.timeline, records.journal.timeline.read());
+        let time = Arc::new(AtomicU64::new(0));
+        let [for_clock, for_date] = [&time; 2].map(Arc::clone);
+        let clock = Clock::from_fn(move || match for_clock.load(Relaxed) {
+            PRESENT => Duration::from_micros(timeline.now()),
+            past => Duration::from_micros(past),
+        });
+        let clock = clock.with_wall_time(move || match for_date.load(Relaxed) {
+            PRESENT => SystemTime::now(),
+            past => now.wall_of(past),
+        });
+
+        let mut builder = WriteMeter::builder(config).local_clock(clock);
+        if records.are_read() {
+            let records = records.clone();
+            builder = builder.on_decision(move |decision| records.decided(decision));
+        }
+        let meter = builder.build()?;
+
+        let recorder = Self { meter: meter.clone(), records: records.clone() };
+        let restore = move |past: Option<&Reader>| {
+            if let Some(past) = past {
+                records.restore(past, now, &meter, &time);
+            }
+            time.store(PRESENT, Relaxed);
+        };
+        Ok((recorder, restore))
+    }
+
+    /// Waits until the meter knows what earlier runs spent.
+    pub(crate) async fn restored(&self) {
+        self.records.journal.restored().await;
+    }
+
+    /// Counts a write that never reaches the meter, because it has no verified account.
+    pub(crate) fn record_unidentified(&self) {
+        self.records.add_unidentified();
+    }
+
+    /// Sends `request` through `metered`, which has the meter's layer, and records how it ends.
+    pub(crate) async fn run<E, F: Future<Output = Result<Response<Body>, E>>>(
+        &self,
+        mut request: Request<Body>,
+        metered: impl FnOnce(Request<Body>) -> F,
+    ) -> Result<Response<Body>, E> {
+        self.restored().await;
+        let in_flight = self.records.are_read().then(|| {
+            let (records, record) = (self.records.clone(), Mutex::new(None));
+            let in_flight = Arc::new(InFlight { records, record, answer: OnceLock::new() });
+            request.extensions_mut().insert(Arc::clone(&in_flight));
+            in_flight
+        });
+        let response = metered(request).await?;
+        if let Some(in_flight) = in_flight {
+            let is_refunded = response.extensions().get::<Refund>().is_some();
+            in_flight.answer.get_or_init(|| (response.status(), is_refunded));
+        }
+        Ok(response)
+    }
+}
+
+impl Records {
+    fn are_read(&self) -> bool {
+        self.journal.has_file() || self.observer.is_some()
+    }
+
+    fn restore(&self, past: &Reader, now: Reading, meter: &WriteMeter, time: &AtomicU64) {
+        if let Some(observer) = &self.observer {
+            past.unidentified(now).for_each(|(at, count)| observer.add_unidentified(at, count));
+        }
+        for record in past.records(now) {
+            if let Some(observer) = &self.observer {
+                observer.add_past(&record, now.at);
+            }
+            if record.is_charged && !record.is_refunded {
+                time.store(record.at, Relaxed);
+                record.finish(match record.was_exempt {
+                    Some(was_exempt) => meter.restore_as(&record.account, &record.call, was_exempt),
+                    None => meter.restore(&record.account, &record.call),
+                });
+            }
+        }
+    }
+
+    fn decided(&self, decision: &Decision<'_>) {
+        let Some(account) = decision.account() else { return self.add_unidentified() };
+        let mut call = decision.call().clone();
+        if let Some(app) = account.scope(APP_SCOPE) {
+            call = call.with_scope(APP_SCOPE, app);
+        }
+        let refused = |refusal| Box::new(Refused::new(refusal, decision.is_enforced()));
+        let would_be_held = decision.held().is_some() && !decision.is_enforced();
+        let record = Record {
+            refusal: decision.refusal().map(refused),
+            held: decision.held().map_or(0, |held| held.as_micros() as Micros),
+            is_charged: decision.refusal().is_none() && !would_be_held,
+            was_exempt: Some(decision.is_exempt()),
+            ..Record::new(self.journal.next_at(), account.clone(), call)
+        };
+        match decision.extensions().and_then(|extensions| extensions.get::<Arc<InFlight>>()) {
+            Some(in_flight) if record.is_charged || !decision.is_enforced() => {
+                // The process may not live to see the answer.
+                if record.is_charged {
+                    self.journal.add(record.clone());
+                }
+                *in_flight.record.lock() = Some(record);
+            }
+            _ => self.ended(record),
+        }
+    }
+
+    fn ended(&self, record: Record) {
+        if let Some(observer) = &self.observer {
+            observer.add(&record);
+        }
+        self.journal.add(record);
+    }
+
+    fn add_unidentified(&self) {
+        let now = self.journal.timeline.now();
+        self.journal.add_unidentified(now);
+        if let Some(observer) = &self.observer {
+            observer.add_unidentified(now, 1);
         }
     }
 }

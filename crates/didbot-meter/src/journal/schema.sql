@@ -1,19 +1,29 @@
--- Format 1 of the journal. Every time is in microseconds of the journal's own clock.
+-- Format 2 of the journal. Every `at` and every duration is in microseconds of the journal's own
+-- clock. The last columns of a table are those that from-1.sql adds to format 1.
 
--- The calls that were admitted.
+-- The calls that were charged.
 CREATE TABLE calls (
     at INTEGER PRIMARY KEY,
-    account TEXT NOT NULL,
+    account TEXT NOT NULL,     -- empty if an address paid
     route TEXT NOT NULL,
     ops INTEGER,
-    bytes INTEGER NOT NULL,
-    scopes TEXT,       -- JSON: each scope's percent-encoded value
-    collections TEXT,  -- JSON: the ops in each collection
-    refunded INTEGER NOT NULL
+    bytes INTEGER NOT NULL,    -- as charged in the end
+    scopes TEXT,               -- JSON: each scope's percent-encoded value
+    collections TEXT,          -- JSON: the ops in each collection
+    refunded INTEGER NOT NULL,
+    count INTEGER NOT NULL DEFAULT 1,  -- a payer's refunded calls of one minute share a row
+    address TEXT,              -- the address that paid
+    status INTEGER,            -- of the answer, or NULL if there was none
+    held INTEGER,              -- how long it waited in the meter before `at`
+    exempt INTEGER,            -- whether its account was exempt; NULL in rows from format 1
+    error TEXT,                -- these three tell why an upload was cut off
+    limit_name TEXT,
+    wait INTEGER
 ) STRICT;
-CREATE INDEX refunded_calls ON calls (at) WHERE refunded;
+CREATE INDEX refunded_calls ON calls (account, address, at) WHERE refunded;
+CREATE INDEX address_calls ON calls (status < 400, at) WHERE address IS NOT NULL;
 
--- The calls that were refused, or would have been in shadow mode.
+-- The calls that were refused, and those that shadow mode would have refused or held.
 CREATE TABLE refusals (
     at INTEGER PRIMARY KEY,
     account TEXT NOT NULL,
@@ -22,11 +32,15 @@ CREATE TABLE refusals (
     bytes INTEGER NOT NULL,
     scopes TEXT,
     collections TEXT,
-    count INTEGER NOT NULL,  -- the calls that the row stands for
-    error TEXT NOT NULL,
+    count INTEGER NOT NULL,    -- like refusals in a flood share a row
+    error TEXT NOT NULL,       -- empty if it would have been held
     limit_name TEXT,
     wait INTEGER,
-    enforced INTEGER NOT NULL
+    enforced INTEGER NOT NULL,
+    refunded INTEGER NOT NULL DEFAULT 0,
+    address TEXT,
+    status INTEGER,            -- of the PDS's answer, in shadow mode
+    held INTEGER
 ) STRICT;
 
 -- The writes with no verified account, in the minute that starts at `at`.
@@ -39,5 +53,10 @@ CREATE TABLE handles (account TEXT PRIMARY KEY, handle TEXT NOT NULL, at INTEGER
 CREATE TABLE clock (
     id INTEGER PRIMARY KEY CHECK (id = 1),
     at INTEGER NOT NULL,
-    wall INTEGER NOT NULL
+    wall INTEGER NOT NULL,
+    boot_id TEXT,              -- Linux's name for the machine's current boot
+    boot_at INTEGER
 ) STRICT;
+
+-- The stops of the proxy whose length only the wall clock told. Each starts at its `at` and `wall`.
+CREATE TABLE stops (at INTEGER PRIMARY KEY, wall INTEGER NOT NULL, length INTEGER NOT NULL) STRICT;

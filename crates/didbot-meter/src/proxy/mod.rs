@@ -11,9 +11,10 @@ mod keyed_semaphore;
 mod refund;
 mod shared;
 
-use std::{convert::Infallible, hash::BuildHasher, pin::pin, sync::Arc};
+use std::{convert::Infallible, hash::BuildHasher, sync::Arc};
 
 use axum_core::{body::Body, response::IntoResponse};
+use didbot_budget::is_budget_path;
 use http::{
     HeaderValue, Request, Response, StatusCode, header::ACCESS_CONTROL_ALLOW_ORIGIN, request::Parts,
 };
@@ -81,6 +82,9 @@ impl Proxy {
 
     /// Forwards a request that is not a write, unless it asks for the budget: the layer answers that.
     async fn pass(&self, request: Request<Body>) -> Response<Body> {
+        if is_budget_path(request.uri().path()) {
+            self.shared.recorder.restored().await;
+        }
         let pds = service_fn(|request| async {
             Ok::<_, Infallible>(forward(&self.upstream, request).await)
         });
@@ -128,8 +132,8 @@ impl Proxy {
             refund::mark_if_due(&mut response).await;
             Ok::<_, Infallible>(response)
         });
-        let write = pin!(self.shared.meter.layer().layer(pds).oneshot(request));
-        let Ok(response) = self.shared.recorded.run(write).await;
+        let metered = |request| self.shared.meter.layer().layer(pds).oneshot(request);
+        let Ok(response) = self.shared.recorder.run(request, metered).await;
         response
     }
 
@@ -143,7 +147,7 @@ impl Proxy {
         static LOG: Throttle = Throttle::new();
 
         counters::unidentified_writes().increment(1);
-        self.shared.recorded.record_unidentified();
+        self.shared.recorder.record_unidentified();
         if LOG.is_due() {
             tracing::info!(route, reason = %rejection, "a write has no verified account");
         }

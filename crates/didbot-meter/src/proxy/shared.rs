@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use super::{bypass::BypassKey, decode::Decoders};
 use crate::{
-    journal::recorder::RecordedMeter,
+    journal::recorder::Recorder,
     pds::{
         Address, Client,
         identity::{Identity, Secret, SignedIn, Verdict},
@@ -21,7 +21,7 @@ const DECODED_SLACK_BYTES: u64 = 64 << 20;
 /// What the worker threads share.
 pub(crate) struct Shared {
     pub(crate) meter: WriteMeter,
-    pub(super) recorded: RecordedMeter,
+    pub(super) recorder: Arc<Recorder>,
     /// For requests that are not writes. It checks the token of a budget request, and of no other.
     pub(super) read_layer: WriteMeterLayer,
     pub(super) identity: Arc<Identity>,
@@ -34,8 +34,8 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub(crate) fn new(setup: &Setup, recorded: RecordedMeter) -> anyhow::Result<Self> {
-        let meter = WriteMeter::clone(&recorded.meter);
+    pub(crate) fn new(setup: &Setup, recorder: Arc<Recorder>) -> anyhow::Result<Self> {
+        let meter = recorder.meter.clone();
         let identity = Arc::new(Identity::new(match &setup.secret {
             SecretSource::Env(name) => Secret::from_env(name)?,
             SecretSource::File(path) => Secret::from_file(path)?,
@@ -44,7 +44,7 @@ impl Shared {
         Ok(Self {
             read_layer: meter.layer().authenticate::<SignedIn, _>(Arc::clone(&identity)),
             meter,
-            recorded,
+            recorder,
             identity,
             hasher: RandomState::new(),
             decoders: Decoders::new(largest.saturating_add(DECODED_SLACK_BYTES)),

@@ -55,7 +55,6 @@ async fn serve(source: Source) -> anyhow::Result<()> {
     let setup = source.read()?;
     let section = setup.config.proxy.clone();
     let threads = available_parallelism().map_or(1, NonZeroUsize::get).min(MAX_WORKERS);
-    // Callers wait in the backlog while the journal is read.
     let listener = Listener::bind(setup.listen, max_connections(&setup, threads)?)?;
     let admin_listener = setup
         .admin_listen
@@ -68,8 +67,9 @@ async fn serve(source: Source) -> anyhow::Result<()> {
     counters::start_at_zero();
     let journal = Arc::new(Journal::open(section.state_dir.clone(), setup.keep()));
     let history = (exporter.is_some() || journal.has_file()).then(|| Arc::new(History::new()));
-    let recorder = Recorder::new(Arc::clone(&journal), history.clone());
-    let current = watch::Sender::new(assemble(&setup, recorder.start(&setup.config)?)?);
+    let observer = history.clone().map(|history| history as _);
+    let recorder = Arc::new(Recorder::start(&setup.config, Arc::clone(&journal), observer)?);
+    let current = watch::Sender::new(assemble(&setup, &recorder)?);
     let (reloads, reload_requests) = mpsc::channel(1);
     let admin = history.map(|history| {
         Admin::new(
@@ -80,7 +80,6 @@ async fn serve(source: Source) -> anyhow::Result<()> {
             history,
         )
     });
-    journal.start_writing()?;
 
     let shared = Arc::clone(&current.borrow().shared);
     let workers = (0..threads)
@@ -100,7 +99,6 @@ async fn serve(source: Source) -> anyhow::Result<()> {
     tracing::info!(upstream = %setup.upstream, enforced = shared.meter.is_enforced(), "metering");
     print(&ready)?;
     tokio::spawn(shared.warn_if_pds_takes_larger_blobs());
-    // A meter that is still held after a reload would go on being sent every charge.
     drop(shared);
     let reloader = Reloader {
         source,

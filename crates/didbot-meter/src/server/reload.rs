@@ -13,7 +13,7 @@ use super::worker::Worker;
 use crate::{
     admin::{Current, ReloadRequest},
     cli::pds_warnings,
-    journal::recorder::{RecordedMeter, Recorder},
+    journal::recorder::Recorder,
     proxy::Shared,
     setup::{Flags, Setup},
     template,
@@ -41,8 +41,8 @@ impl Source {
     }
 }
 
-pub(super) fn assemble(setup: &Setup, meter: RecordedMeter) -> anyhow::Result<Current> {
-    let shared = Arc::new(Shared::new(setup, meter)?);
+pub(super) fn assemble(setup: &Setup, recorder: &Arc<Recorder>) -> anyhow::Result<Current> {
+    let shared = Arc::new(Shared::new(setup, Arc::clone(recorder))?);
     let (policy, upstream) = (setup.policy.clone(), Arc::new(shared.connect()));
     Ok(Current {
         shared,
@@ -75,6 +75,7 @@ impl Reloader {
                 Some(request) = requests.recv() => Some(request),
                 else => return,
             };
+            self.recorder.restored().await;
             let reloader = Arc::clone(&self);
             let reloaded = spawn_blocking(move || reloader.reload()).await;
             let outcome = reloaded.unwrap_or_else(|panic| Err(panic.into()));
@@ -91,7 +92,8 @@ impl Reloader {
 
     fn reload(&self) -> anyhow::Result<()> {
         let setup = self.source.read()?;
-        let current = assemble(&setup, self.recorder.reload(&setup.config)?)?;
+        let current = assemble(&setup, &self.recorder)?;
+        self.recorder.meter.reload(&setup.config)?;
         for worker in self.workers.iter() {
             worker.switch_to(Arc::clone(&current.shared));
         }

@@ -71,8 +71,8 @@ fn refusal(record: &Record, refused: &Refused, now: Reading, policy: &Policy) ->
     html! {
         div.refusal {
             strong {
-                (refused.reason()) ": " (grouped(refused.count))
-                @if refused.count == 1 { " time" } @else { " times" }
+                (refused.reason()) ": " (grouped(record.count))
+                @if record.count == 1 { " time" } @else { " times" }
             }
             p {
                 "The last was " (duration(now.at.saturating_sub(*at))) " ago, at " (now.date_of(*at)) ": "

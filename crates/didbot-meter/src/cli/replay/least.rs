@@ -1,4 +1,4 @@
-//! The smallest budget that would have refused nobody.
+//! The smallest budget that would have refused and held nobody.
 //!
 //! A faster refill needs a smaller burst, so there is no one smallest. We keep the config's rates
 //! and periods, and find each limit's least capacity. When nobody is refused the limits do not
@@ -6,15 +6,15 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use didbot_budget::Policy;
 use didbot_budget::{
-    Bucket, Cost, Figures, Limit, Micros, Rate, Route, Share, Unit, Usage, WindowLog, name,
+    BYTES, Bucket, Cost, Figures, Limit, Micros, OPS, Plan, Plans, Policy, Rate, Route, Share,
+    Unit, Usage, WindowLog,
 };
-use didbot_serve::write_meter::{Account, Call};
+use didbot_serve::write_meter::Account;
 use serde::Serialize;
 
 use crate::{
-    journal::{Outcome, Record},
+    journal::{Reading, Record},
     limits::{self, Setting},
 };
 
@@ -28,26 +28,31 @@ pub(super) struct Need {
     pub(super) configured: u64,
 }
 
+/// Whose figures a call is under.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Owner<'a> {
+    Defaults,
+    Addresses,
+    Account(&'a str),
+}
+
 pub(super) struct Least<'a> {
     policy: &'a Policy,
-    accounts: HashMap<Account, AccountUse>,
-    /// All that was taken from each shared bucket, by its place in the list of limits.
+    last_write: Reading,
+    /// The bucket of `[calls]`. Its index follows those of the policy's limits.
+    calls: Option<Limit>,
+    payers: HashMap<Account, PayerUse>,
+    /// The most that any counter held, and the capacity that it has, by owner and limit.
+    peaks: BTreeMap<(Owner<'a>, usize), (u64, u64)>,
+    /// All that was taken from each shared bucket, by its index.
     shared: BTreeMap<usize, Vec<Spend>>,
 }
 
-struct AccountUse {
+/// One payer's use of its limits, if they had no ceiling.
+struct PayerUse {
     number: u32,
-    /// In the order of [`limits::of`], and then the bucket of `[calls]`.
-    limits: Vec<Option<LimitUse>>,
-}
-
-/// One account's use of one limit, if that had no ceiling.
-struct LimitUse {
-    limit: Limit,
-    unscoped: Counter,
-    scoped: HashMap<Vec<u8>, Counter>,
-    /// The most that it ever held.
-    peak: u64,
+    /// By the limit's index and the scope's value.
+    counters: BTreeMap<(usize, Option<Vec<u8>>), Counter>,
 }
 
 #[derive(Default)]
@@ -60,113 +65,142 @@ struct Spend {
     at: Micros,
     amount: u64,
     account: u32,
+    /// It needs room all the same, since it is charged first.
     is_refunded: bool,
 }
 
 impl<'a> Least<'a> {
-    pub(super) fn new(policy: &'a Policy) -> Self {
-        Self { policy, accounts: HashMap::new(), shared: BTreeMap::new() }
+    pub(super) fn new(policy: &'a Policy, last_write: Reading) -> Self {
+        Self {
+            policy,
+            last_write,
+            calls: limits::calls(policy)
+                .map(|calls| Limit { index: policy.limits().len(), ..calls }),
+            payers: HashMap::new(),
+            peaks: BTreeMap::new(),
+            shared: BTreeMap::new(),
+        }
     }
 
-    /// Counts `record`, whose call this config prices as `call` and `cost`.
-    pub(super) fn add(&mut self, record: &Record, route: &Route, call: &Call, cost: Cost) {
-        let number = self.accounts.len() as u32;
-        let account = self.accounts.entry(record.account.clone()).or_insert_with(|| {
-            let mut limits = limits::of(self.policy, Some(record.account.as_str()));
-            let is_exempt = limits[0].is_none();
-            limits.push(limits::calls(self.policy).filter(|_| !is_exempt));
-            AccountUse {
-                number,
-                limits: limits.into_iter().map(|it| it.map(LimitUse::new)).collect(),
-            }
-        });
-        let calls = account.limits.len() - 1;
-        for (index, weight) in route.limits.iter().copied().chain([(calls, 1)]) {
-            let Some(used) = &mut account.limits[index] else { continue };
-            let spend = Spend {
-                at: record.at,
-                amount: used.limit.amount(weight, call, cost).saturating_mul(record.count()),
-                account: account.number,
-                is_refunded: record.outcome == Outcome::Refunded && index != calls,
+    /// Counts `record`, which costs `cost` under this config.
+    pub(super) fn add(&mut self, record: &Record, route: &Route, cost: Cost) {
+        let ((owner, plan), number) = (self.plan_of(record), self.payers.len() as u32);
+        let payer = self.payers.entry(record.account.clone());
+        let payer = payer.or_insert_with(|| PayerUse { number, counters: BTreeMap::new() });
+
+        let of_route = route.limits.iter().filter_map(|&(index, weight)| {
+            let limit = &*self.policy.limits()[index];
+            let scope = match &limit.scope {
+                Some(scope) => Some(record.call.scope(scope)?),
+                None => None,
             };
-            match (spend.amount, used.limit.is_shared) {
-                (0, _) => {}
-                (_, true) => self.shared.entry(index).or_default().push(spend),
-                (_, false) => used.add(&spend, call),
+            let is_uncounted =
+                record.outcome().is_some_and(|outcome| !limit.counts.includes(outcome));
+            Some((
+                owner,
+                limit,
+                plan.figures[index]?,
+                weight,
+                scope,
+                record.is_refunded || is_uncounted,
+            ))
+        });
+        // `[calls]` is the same for all, counts calls that lack its scope, and is never refunded.
+        let of_calls = self.calls.iter().filter(|_| !plan.is_exempt).map(|limit| {
+            let scope = limit.scope.as_ref().and_then(|scope| record.call.scope(scope));
+            (Owner::Defaults, limit, limit.figures, 1, scope, false)
+        });
+        for (owner, limit, figures, weight, scope, is_refunded) in of_route.chain(of_calls) {
+            let amount = limit.amount(weight, &record.call, cost).saturating_mul(record.count);
+            let spend = Spend { at: record.at, amount, account: payer.number, is_refunded };
+            if amount > 0 && limit.is_shared {
+                self.shared.entry(limit.index).or_default().push(spend);
+            } else if amount > 0 {
+                let counter =
+                    payer.counters.entry((limit.index, scope.map(Vec::from))).or_default();
+                let (peak, _) =
+                    self.peaks.entry((owner, limit.index)).or_insert((0, figures.capacity()));
+                *peak = counter.add(&spend, figures, limit.unit).max(*peak);
             }
         }
     }
 
-    /// The defaults first, and then the accounts that the config names.
-    pub(super) fn finish(self) -> Vec<Need> {
-        let mut needs = BTreeMap::<(Option<&str>, usize), (&Limit, u64)>::new();
-        for (account, used) in &self.accounts {
-            let own =
-                Some(account.as_str()).filter(|it| self.policy.plans().accounts.contains_key(*it));
-            for (index, used) in used.limits.iter().enumerate() {
-                let Some(LimitUse { limit, peak: peak @ 1.., .. }) = used else { continue };
-                let owner = own.filter(|_| &*limit.name != name::CALLS);
-                let (_, need) = needs.entry((owner, index)).or_insert((limit, self.floor(limit)));
-                *need = (*peak).max(*need);
-            }
-        }
-        for (&index, spends) in &self.shared {
-            let limit = &self.policy.limits()[index];
-            if let Figures::Bucket(rate) = limit.figures {
-                needs.insert(
-                    (None, index),
-                    (&**limit, least_shared_burst(rate, spends, self.accounts.len())),
-                );
-            }
-        }
-        let need = |((owner, _), (limit, value)): ((_, _), (&Limit, _))| Need {
-            setting: Setting::capacity(limit, owner, value),
-            configured: limit.figures.capacity(),
+    /// The figures that the payer had at the time of its call.
+    fn plan_of(&self, record: &Record) -> (Owner<'a>, &'a Plan) {
+        let (plans, account) = (self.policy.plans(), record.account.as_str());
+        let own = match record.account.address() {
+            Some(_) => plans.named.get(Plans::ANONYMOUS).map(|plan| (Owner::Addresses, plan)),
+            None => plans
+                .account(account, || self.last_write.wall_of(record.at))
+                .and(plans.accounts.get_key_value(account))
+                .map(|(account, own)| (Owner::Account(account), &own.plan)),
         };
-        needs.into_iter().map(need).collect()
+        own.unwrap_or((Owner::Defaults, &plans.defaults))
     }
 
-    /// The startup checks want the two bursts to hold the largest request.
-    fn floor(&self, limit: &Limit) -> u64 {
-        let largest = self.policy.named_routes().iter().map(Route::max_cost);
-        match &*limit.name {
-            name::OPS => largest.map(|it| it.ops).max().unwrap_or(0),
-            name::BYTES => largest.map(|it| it.bytes).max().unwrap_or(0),
-            _ => 0,
+    /// The defaults first, and then those who have figures of their own.
+    pub(super) fn finish(mut self) -> Vec<Need> {
+        for (&index, spends) in &self.shared {
+            if let Some(rate) = self.policy.limits()[index].figures.rate() {
+                let burst = least_shared_burst(rate, spends, self.payers.len());
+                self.peaks.insert((Owner::Defaults, index), (burst, rate.burst));
+            }
         }
+        let limits =
+            Vec::from_iter(self.policy.limits().iter().map(|limit| &**limit).chain(&self.calls));
+        let need = |(&(owner, index), &(peak, configured))| {
+            let limit = limits[index];
+            let setting = match owner {
+                Owner::Defaults => Setting::capacity(limit, None, self.floor(index).max(peak)),
+                Owner::Account(account) => Setting::capacity(limit, Some(account), peak),
+                // A plan has the keys of an account.
+                Owner::Addresses => Setting {
+                    section: format!("plans.{}", Plans::ANONYMOUS),
+                    ..Setting::capacity(limit, Some(Plans::ANONYMOUS), peak)
+                },
+            };
+            Need { setting, configured }
+        };
+        self.peaks.iter().map(need).collect()
+    }
+
+    /// The startup checks want the two bursts of `[writes]` to hold the largest request.
+    fn floor(&self, index: usize) -> u64 {
+        let amount = |route: &Route| match index {
+            OPS => route.max_cost().ops,
+            BYTES => route.max_cost().bytes,
+            _ => 0,
+        };
+        self.policy.charged_routes().map(amount).max().unwrap_or(0)
     }
 }
 
-impl LimitUse {
-    fn new(limit: Limit) -> Self {
-        Self { limit, unscoped: Counter::default(), scoped: HashMap::new(), peak: 0 }
-    }
-
-    fn add(&mut self, &Spend { at, amount, is_refunded, .. }: &Spend, call: &Call) {
-        let counter = match self.limit.scope.as_ref().map(|scope| call.scope(scope)) {
-            Some(Some(value)) => self.scoped.entry(value.into()).or_default(),
-            // Of all limits, only `[calls]` counts the calls that lack its scope.
-            Some(None) if &*self.limit.name != name::CALLS => return,
-            _ => &mut self.unscoped,
-        };
+impl Counter {
+    /// Gives the capacity that it needs for `spend`.
+    fn add(
+        &mut self,
+        &Spend { at, amount, is_refunded, .. }: &Spend,
+        figures: Figures,
+        unit: Unit,
+    ) -> u64 {
         let kept = if is_refunded { 0 } else { amount };
-        let before = match self.limit.figures {
+        let before = match figures {
             Figures::Bucket(rate) => {
-                let deficit = counter.bucket.deficit(&rate, at).div_ceil(rate.period.into());
-                counter.bucket.charge(&rate, at, kept);
+                let deficit = self.bucket.deficit(&rate, at).div_ceil(rate.period.into());
+                self.bucket.charge(&rate, at, kept);
                 deficit.try_into().unwrap_or(u64::MAX)
             }
             Figures::Window { period, .. } => {
-                let used = u64::MAX - counter.window.remaining(u64::MAX, at);
-                let expiry = match self.limit.unit {
+                let used = u64::MAX - self.window.remaining(u64::MAX, at);
+                let expiry = match unit {
                     Unit::Calls => at.saturating_add(period),
                     Unit::Ops | Unit::Bytes => WindowLog::rounded_expiry(period, at),
                 };
-                counter.window.add(kept, expiry, at);
+                self.window.add(kept, expiry, at);
                 used
             }
         };
-        self.peak = self.peak.max(before.saturating_add(amount));
+        before.saturating_add(amount)
     }
 }
 

@@ -3,27 +3,26 @@
 mod least;
 mod report;
 mod text;
+mod trial;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
+    iter,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use anyhow::Context;
-use didbot_budget::Micros;
-use didbot_budget::Policy;
-use didbot_serve::write_meter::config::Mode;
-use didbot_serve::write_meter::{Account, Call, Config, ManualClock, RefusalKind, WriteMeter};
-use futures_util::FutureExt;
+use didbot_budget::{Micros, PaidBy, Policy};
+use didbot_serve::write_meter::{Account, Call, Config, RefusalKind};
 
 use self::{
     least::Least,
-    report::{AccountReport, Report, Uncertain},
+    report::{PayerReport, Report, Uncertain},
+    trial::Trial,
 };
 use crate::{
     cli::output::print,
-    journal::{Outcome, Reader, Record, Refused},
+    journal::{Reader, Reading, Record, Refused, wall_clock},
     setup::{Flags, Setup},
 };
 
@@ -43,98 +42,108 @@ pub(crate) fn replay(setup: &Setup, dir: &Path) -> anyhow::Result<Report> {
     let explain = |error| anyhow::anyhow!("the journal in {} {error}", dir.display());
     let missing = || format!("there is no journal in {}; `serve` writes it", dir.display());
     let reader = Reader::open(dir).map_err(explain)?.with_context(missing)?;
-    let last_write = reader.last_write().map_err(explain)?.with_context(missing)?;
+    let last_write = reader.last_write(wall_clock()).with_context(missing)?;
 
-    let mut replay = Replay::new(setup)?;
-    reader.records(last_write.at, |record| replay.add(record)).map_err(explain)?;
-    let Replay { mut accounts, span, least, uncertain, .. } = replay;
-    for (account, handle, _) in reader.handles().map_err(explain)? {
-        accounts.entry(account).and_modify(|it| it.handle = Some(handle));
+    let mut replay = Replay::new(setup, last_write)?;
+    for record in by_arrival(reader.records(last_write), reader.longest_hold()) {
+        replay.add(record);
     }
+    replay.trial.run_until(Micros::MAX, &mut replay.payers);
+    let Replay { mut payers, span, least, mut uncertain, .. } = replay;
+    for (account, handle, _) in reader.handles() {
+        payers.entry(account).and_modify(|payer| payer.handle = Some(handle));
+    }
+    anyhow::ensure!(!reader.is_outdated(), "the journal changed while it was read; try again");
+    uncertain.is_damaged = reader.has_bad_pages() || reader.bad_rows() > 0;
     let span = span.map(|span| span.map(|at| last_write.rfc3339_of(at)));
-    Ok(Report::new(span, accounts.into_values(), least.finish(), &uncertain))
+    Ok(Report::new(span, payers.into_values(), least.finish(), &uncertain))
+}
+
+/// A record's time is that of its decision. This moves a held call back to when it came.
+fn by_arrival(
+    records: impl Iterator<Item = Record>,
+    longest_hold: Micros,
+) -> impl Iterator<Item = Record> {
+    let (mut records, mut sorted) = (records.enumerate().peekable(), BTreeMap::new());
+    let mut last_at = 0;
+    iter::from_fn(move || {
+        while let Some((number, record)) = records.next_if(|(_, next)| {
+            let earliest = sorted.first_key_value();
+            earliest.is_none_or(|(&(at, _), _)| next.at.saturating_sub(longest_hold) < at)
+        }) {
+            sorted.insert((record.arrival(), number), record);
+        }
+        let ((at, _), record) = sorted.pop_first()?;
+        last_at = at.max(last_at);
+        Some(Record { at: last_at, ..record })
+    })
 }
 
 struct Replay<'a> {
     policy: &'a Policy,
-    meter: WriteMeter,
-    clock: ManualClock,
+    trial: Trial,
     /// The times of the first call and the latest.
     span: Option<[Micros; 2]>,
-    accounts: HashMap<Account, AccountReport>,
+    payers: HashMap<Account, PayerReport>,
     least: Least<'a>,
     uncertain: Uncertain,
 }
 
 impl<'a> Replay<'a> {
-    fn new(Setup { config, policy, .. }: &'a Setup) -> anyhow::Result<Self> {
-        // In memory, so that the live budgets are not touched, and enforcing, so that we see refusals.
-        let mut config = config.clone();
-        config.store = None;
-        config.meter.mode = Mode::Enforce;
-        let clock = ManualClock::new();
+    fn new(Setup { config, policy, .. }: &'a Setup, last_write: Reading) -> anyhow::Result<Self> {
         let uncertain = Uncertain {
             has_in_flight_cap: policy.options().calls.in_flight.is_some(),
-            counts_collections: policy.limits().iter().any(|it| !it.collections.is_empty()),
+            counts_collections: policy.limits().iter().any(|limit| !limit.collections.is_empty()),
             ..Uncertain::default()
         };
         Ok(Self {
             policy,
-            meter: WriteMeter::builder(&config).clock(clock.clone()).build()?,
-            clock,
+            trial: Trial::new(config, last_write)?,
             span: None,
-            accounts: HashMap::new(),
-            least: Least::new(policy),
+            payers: HashMap::new(),
+            least: Least::new(policy, last_write),
             uncertain,
         })
     }
 
-    fn add(&mut self, record: &Record) {
-        let Record { at, account, call, outcome } = record;
-        let before = self.span.map_or(0, |[_, last]| last);
-        self.clock.advance(Duration::from_micros(at - before));
-        self.span = Some([self.span.map_or(*at, |[first, _]| first), *at]);
-
-        if record.is_cut_short() || record.refused().is_some_and(|it| is_malformed(call, it)) {
-            self.uncertain.malformed += record.count();
+    fn add(&mut self, mut record: Record) {
+        self.span = Some([self.span.map_or(record.at, |[first, _]| first), record.at]);
+        let is_malformed = |refused| is_malformed(&record.call, refused);
+        if !record.is_charged
+            && (record.is_cut_short() || record.refused().is_some_and(is_malformed))
+        {
+            self.uncertain.malformed += record.count;
             return;
         }
-        let report =
-            self.accounts.entry(account.clone()).or_insert_with(|| AccountReport::new(account));
-        report.calls += record.count();
+        let payer = self.payers.entry(record.account.clone());
+        let payer = payer.or_insert_with_key(PayerReport::new);
+        payer.calls += record.count;
+        self.uncertain.merged += record.count.saturating_sub(1);
         if let Some(refused) = record.refused() {
-            report.actual.add(refused, refused.count);
-            self.uncertain.refused += if refused.is_enforced { refused.count } else { 0 };
-            self.uncertain.merged += refused.count.saturating_sub(1);
+            payer.actual.refuse(refused, record.count);
+            self.uncertain.refused += if refused.is_enforced { record.count } else { 0 };
+        } else {
+            payer.actual.held += if record.held > 0 { record.count } else { 0 };
+        }
+        if record.is_charged {
+            // The others were refunded too, at some time within a minute.
+            record.count = 1;
         }
 
-        let route = self.policy.route(call.name());
-        if *route.name != *call.name() {
-            self.uncertain.unrouted += record.count();
+        let route = self.policy.route(record.call.name());
+        if *route.name != *record.call.name() || route.payer == PaidBy::Nobody {
+            self.uncertain.unrouted += record.count;
             return;
         }
         // A batch's ops were counted from its body. Any other call costs what this config says.
-        let repriced;
-        let call = if route.max_batch_writes.is_some() || call.ops() == Some(route.ops) {
-            call
-        } else {
-            repriced = call.clone().with_ops(route.ops);
-            &repriced
-        };
-        let is_refunded = *outcome == Outcome::Refunded;
-        match route.price(call) {
-            Ok(cost) => self.least.add(record, route, call, cost),
-            Err(_) => self.uncertain.oversize += record.count(),
+        if route.max_batch_writes.is_none() {
+            record.call = record.call.with_ops(route.ops);
         }
-
-        for left in (1..=record.count()).rev() {
-            match self.meter.charge(account, call).now_or_never().expect("memory does not wait") {
-                Ok(permit) if is_refunded => _ = permit.refund().now_or_never(),
-                Ok(_) => {}
-                // No time passes, so the rest of the record's calls would be refused alike.
-                Err(refusal) => return report.replayed.add(&Refused::new(&refusal, true), left),
-            }
+        match route.price(&record.call) {
+            Ok(cost) => self.least.add(&record, route, cost),
+            Err(_) => self.uncertain.oversize += record.count,
         }
+        self.trial.add(record, &mut self.payers);
     }
 }
 

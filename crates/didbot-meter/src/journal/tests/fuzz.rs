@@ -4,16 +4,14 @@ use std::sync::LazyLock;
 
 use proptest::{collection::vec, option, prelude::*, sample::select, test_runner::RngSeed};
 
-use super::*;
+use super::{recorder::Recorder, *};
 use crate::{
-    admin::handles::Handles,
-    admin::history::History,
     cli::replay::replay,
-    journal::recorder::Recorder,
     setup::{Flags, Setup},
 };
 
 const EVERY_KIND_OF_LIMIT: &str = "
+    meter.hold = '20s'
     calls.per_second = 5
     buckets.follows = { collections = ['a.b.*'], scope = 'app', per_day = 9, burst = 9 }
     buckets.relay = { shared = true, unit = 'bytes', per_hour = 900, burst = 900 }
@@ -26,6 +24,8 @@ const COLUMNS: &[&str] = &[
     "refusals.ops", "refusals.bytes", "refusals.collections", "refusals.count", "refusals.error",
     "refusals.limit_name", "refusals.wait", "refusals.enforced", "unidentified.at",
     "unidentified.count", "handles.account", "handles.handle", "handles.at", "clock.at", "clock.wall",
+    "calls.count", "calls.address", "calls.status", "calls.held", "calls.exempt", "refusals.address",
+    "refusals.held", "clock.boot_at", "stops.at", "stops.wall", "stops.length",
 ];
 #[rustfmt::skip]
 const VALUES: &[&str] = &[
@@ -37,12 +37,15 @@ const VALUES: &[&str] = &[
 /// A journal with rows in every table.
 static GOOD_FILE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let dir = TempDir::new().unwrap();
-    let mut batch = queue_of(varied()).take();
+    let (mut batch, _) = batch_of(varied());
     batch.handles.insert("a".parse().unwrap(), "a.test".into());
     batch.unidentified.insert(0, 3);
+    let stop = Some(Stop { from: Reading { at: 100, wall: 100 }, length: 1 });
     // No time passes since a moment in the future, so the calls are of the last hour.
     let now = Reading { at: MINUTE, wall: timeline::END_OF_TIME };
-    Database::open(dir.path(), ROOMY).unwrap().write(&batch, &[], now).unwrap();
+    let mut database = Database::open(dir.path(), ROOMY).unwrap();
+    database.write(&batch, &Start { stop, ..START }, now).unwrap();
+    database.close().unwrap();
     fs::read(dir.path().join(file::NAME)).unwrap()
 });
 
@@ -53,14 +56,17 @@ fn assert_survives(dir: &Path) {
     let _ = replay(&setup, dir);
 
     let journal = Arc::new(Journal::open(Some(dir.into()), Micros::MAX));
-    let recorder = Recorder::new(Arc::clone(&journal), Some(Arc::new(History::new())));
-    recorder.start(&setup.config).unwrap();
-    Handles::new(Arc::clone(&journal));
-    journal.add(admitted(0, "new"));
+    let history = Arc::new(crate::admin::history::History::new());
+    let (_, restore) = Recorder::new(&setup.config, Arc::clone(&journal), Some(history)).unwrap();
+    journal.restore(restore);
+    journal.add(admitted(journal.next_at(), "new"));
     journal.flush();
     let has_it = read(dir).is_ok_and(|records| calls_of(&records, "new") == 1);
     let problems = journal.problems();
-    assert!(has_it || problems.iter().any(|it| it.starts_with("the journal")), "{problems:?}");
+    assert!(
+        has_it || problems.iter().any(|problem| problem.contains("the journal")),
+        "{problems:?}"
+    );
 }
 
 proptest! {
@@ -69,7 +75,7 @@ proptest! {
     #[test]
     fn any_bytes_are_survived(
         // Most of a page is empty, but for its header at the start and its rows at the end.
-        changes in vec((0..10_isize, -300..120_isize, any::<u8>()), 1..6),
+        changes in vec((0..12_isize, -300..120_isize, any::<u8>()), 1..6),
         cut in option::weighted(0.1, 0..GOOD_FILE.len()),
     ) {
         let mut bytes = GOOD_FILE.clone();
@@ -86,7 +92,7 @@ proptest! {
     fn any_values_are_survived(changes in vec((select(COLUMNS), select(VALUES)), 1..8)) {
         let dir = TempDir::new()?;
         fs::write(dir.path().join(file::NAME), &*GOOD_FILE)?;
-        let connection = rusqlite::Connection::open(dir.path().join(file::NAME))?;
+        let connection = Connection::open(dir.path().join(file::NAME))?;
         for (column, value) in changes {
             let (table, column) = column.split_once('.').unwrap();
             // SQLite itself refuses a value of the wrong type.

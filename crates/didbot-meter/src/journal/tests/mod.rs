@@ -1,148 +1,214 @@
+mod faults;
 mod fuzz;
 
-use std::{fs, path::Path};
+use std::{fs, net::Ipv4Addr, path::Path};
 
 use didbot_budget::{DAY, HOUR, SECOND};
-use didbot_serve::write_meter::{Call, Config, ManualClock, WriteMeter};
+use didbot_serve::write_meter::Call;
+use http::StatusCode;
+use rusqlite::Connection;
 use tempfile::TempDir;
 
-use super::{queue::REFUSALS_PER_ACCOUNT, write::Database, *};
+use super::{database::Database, file::Error, queue::Batch, timeline::Stop, *};
 
 const ROOMY: Bounds = Bounds { keep: DAY, call_bytes: 1 << 30, refusal_bytes: 1 << 30 };
+const START: Start = Start { reading: Reading { at: 0, wall: 0 }, boot: None, stop: None };
+/// It was written by didbot-meter 0.1.
+const FORMAT_1: &[u8] = include_bytes!("../../../../../tests/e2e/proxy/journal-1.sqlite");
 
 pub(crate) fn admitted(at: Micros, account: &str) -> Record {
     let call = Call::new("createRecord").with_ops(1).with_bytes(300);
-    Record { at, account: account.parse().unwrap(), call, outcome: Outcome::Admitted }
+    Record::new(at, account.parse().unwrap(), call)
+}
+
+pub(crate) fn refunded(at: Micros, account: &str) -> Record {
+    Record { is_refunded: true, status: Some(StatusCode::BAD_REQUEST), ..admitted(at, account) }
 }
 
 pub(crate) fn refused(at: Micros, account: &str, limit: &str) -> Record {
     let (error, limit) = ("RateLimitExceeded".into(), Some(limit.into()));
-    let refused = Refused { error, limit, wait: Some(SECOND), is_enforced: true, count: 1 };
-    Record { outcome: Outcome::Refused(Box::new(refused)), ..admitted(at, account) }
+    let refused = Refused { error, limit, wait: Some(SECOND), is_enforced: true };
+    Record { refusal: Some(Box::new(refused)), is_charged: false, ..admitted(at, account) }
 }
 
-fn queue_of(records: impl IntoIterator<Item = Record>) -> Queue {
-    let mut queue = Queue::new(usize::MAX, 0);
+pub(crate) fn from_address(number: u32, record: Record) -> Record {
+    Record { account: Account::from_address(Ipv4Addr::from(number).into()), ..record }
+}
+
+pub(crate) fn calls_of(records: &[Record], account: &str) -> u64 {
+    let account: Account = account.parse().unwrap();
+    records.iter().filter(|record| record.account == account).map(|record| record.count).sum()
+}
+
+fn batch_of(records: impl IntoIterator<Item = Record>) -> (Batch, Reading) {
+    let (mut queue, mut at) = (Queue::default(), 0);
     for record in records {
-        match record.outcome {
-            Outcome::Admitted => queue.add_charge(record).finish(false),
-            Outcome::Refunded => queue.add_charge(record).finish(true),
-            Outcome::Refused(_) => queue.add_refusal(record),
-        }
+        at = record.at.max(at);
+        queue.add(record);
     }
-    queue
+    (queue.take(), Reading { at, wall: at })
 }
 
 fn write(database: &mut Database, records: impl IntoIterator<Item = Record>) {
-    let mut queue = queue_of(records);
-    let now = Reading { at: queue.last_at, wall: 0 };
-    database.write(&queue.take(), &[], now).unwrap();
+    let (batch, now) = batch_of(records);
+    database.write(&batch, &START, now).unwrap();
+}
+
+/// A folder with a journal of `records` that was closed.
+fn written(records: impl IntoIterator<Item = Record>) -> TempDir {
+    let dir = TempDir::new().unwrap();
+    let mut database = Database::open(dir.path(), ROOMY).unwrap();
+    write(&mut database, records);
+    database.close().unwrap();
+    dir
 }
 
 fn read(dir: &Path) -> Result<Vec<Record>, Error> {
-    let mut records = Vec::new();
-    if let Some(reader) = Reader::open(dir)? {
-        let last_write = reader.last_write()?;
-        last_write.inspect(|it| drop(it.date_of(it.at)));
-        reader.records(last_write.map_or(0, |it| it.at), |record| records.push(record.clone()))?;
-        reader.handles()?;
-        reader.unidentified()?;
-    }
-    Ok(records)
+    let Some(reader) = Reader::open(dir)? else { return Ok(Vec::new()) };
+    Ok(reader.last_write(0).iter().flat_map(|&now| reader.records(now)).collect())
 }
 
-fn calls_of(records: &[Record], account: &str) -> u64 {
-    records.iter().filter(|it| it.account.as_str() == account).map(Record::count).sum()
+fn change(dir: &Path, statements: &str) {
+    Connection::open(dir.join(file::NAME)).unwrap().execute_batch(statements).unwrap();
 }
 
 fn varied() -> Vec<Record> {
     let call = Call::new("applyWrites").with_ops(5).with_bytes(i64::MAX as u64);
     let call = call.with_scope("app", b"%41\xff\0\"").with_collection("a.b.\"c", 3);
-    let odd = Record { call, ..admitted(2, "did:x:'; DROP TABLE calls; --") };
-    let plain = (4..200).map(|at| admitted(at, "a"));
-    [refused(1, "a", "ops"), odd, refused(3, "b", "bytes")].into_iter().chain(plain).collect()
+    let mut in_shadow = Record { is_refunded: true, held: 3, ..refused(4, "b", "ops") };
+    in_shadow.status = Some(StatusCode::UNAUTHORIZED);
+    in_shadow.refusal.as_mut().unwrap().is_enforced = false;
+    let odd = [
+        refused(1, "a", "ops"),
+        Record { call, ..admitted(2, "did:x:'; DROP TABLE calls; --") },
+        from_address(7, refused(3, "b", "bytes")),
+        in_shadow,
+        refunded(5, "b"),
+        Record { status: Some(StatusCode::FORBIDDEN), ..from_address(7, admitted(6, "b")) },
+        // An account whose text is that address.
+        Record { held: 2, was_exempt: Some(true), ..admitted(7, "0.0.0.7") },
+        Record {
+            account: Account::from_address("2001:db8::".parse().unwrap()),
+            ..admitted(8, "b")
+        },
+        // An upload that was cut off, and a call that shadow mode would have held.
+        Record { is_charged: true, ..refused(9, "b", "bytes") },
+        Record { is_charged: false, held: 5, ..admitted(10, "b") },
+    ];
+    odd.into_iter().chain((11..200).map(|at| admitted(at, "a"))).collect()
 }
 
 #[test]
 fn records_are_read_as_they_were_written_and_in_order() {
-    let dir = TempDir::new().unwrap();
-    write(&mut Database::open(dir.path(), ROOMY).unwrap(), varied());
-    assert_eq!(read(dir.path()).unwrap(), varied());
+    assert_eq!(read(written(varied()).path()).unwrap(), varied());
 }
 
 #[test]
 fn handles_and_unidentified_writes_are_read_as_they_were_written() {
     let dir = TempDir::new().unwrap();
-    let (account, mut batch) = ("a".parse::<Account>().unwrap(), queue_of([]).take());
+    let (account, mut batch) = ("a".parse::<Account>().unwrap(), Batch::default());
     batch.handles.insert(account.clone(), "a.test".into());
     batch.unidentified.insert(MINUTE, 3);
     let mut database = Database::open(dir.path(), ROOMY).unwrap();
-    for at in [HOUR, 2 * HOUR] {
-        database.write(&batch, &[], Reading { at, wall: 0 }).unwrap();
-    }
+    let readings = [HOUR, 2 * HOUR].map(|at| Reading { at, wall: 0 });
+    readings.iter().for_each(|&now| database.write(&batch, &START, now).unwrap());
     let reader = Reader::open(dir.path()).unwrap().unwrap();
-    assert_eq!(reader.handles().unwrap(), [(account, "a.test".into(), 2 * HOUR)]);
-    assert_eq!(reader.unidentified().unwrap(), [(MINUTE, 6)]);
+    assert_eq!(Vec::from_iter(reader.handles()), [(account, "a.test".into(), 2 * HOUR)]);
+    assert_eq!(Vec::from_iter(reader.unidentified(readings[1])), [(MINUTE, 6)]);
 }
 
 #[test]
-fn a_file_is_read_only_if_it_is_a_journal_of_our_format_with_a_sound_clock() {
-    let error_after = |change: &str| {
-        let dir = TempDir::new().unwrap();
-        write(&mut Database::open(dir.path(), ROOMY).unwrap(), varied());
-        let connection = rusqlite::Connection::open(dir.path().join(file::NAME)).unwrap();
-        connection.execute_batch(change).unwrap();
-        read(dir.path()).err().map(|error| error.to_string()).unwrap_or_default()
-    };
-    let latest = timeline::END_OF_TIME / 2;
-    assert_eq!(error_after(&format!("UPDATE clock SET at = {latest}")), "");
-    for (change, words) in [
-        (&*format!("UPDATE clock SET at = {latest} + 1"), "is damaged (its clock"),
-        ("UPDATE clock SET wall = 1 << 62", "is damaged"),
-        ("UPDATE calls SET bytes = -1", "is damaged"),
-        ("DROP TABLE handles", "is damaged (no such table"),
-        ("PRAGMA application_id = 7", "is damaged (it is another program's"),
-        ("PRAGMA user_version = 0", "is damaged (it is another program's"),
-        ("PRAGMA user_version = 2", "has format 2"),
-    ] {
-        let error = error_after(change);
-        assert!(error.starts_with(words), "{change}: {error}");
-    }
-}
-
-#[test]
-fn time_goes_on_from_the_last_row_if_the_clock_is_behind_it() {
-    for last in [admitted(9, "a"), refused(9, "a", "ops")] {
-        let (dir, now) = (TempDir::new().unwrap(), Reading { at: 1, wall: 5 });
-        let batch = queue_of([last]).take();
-        Database::open(dir.path(), ROOMY).unwrap().write(&batch, &[], now).unwrap();
-        let last_write = Reader::open(dir.path()).unwrap().unwrap().last_write().unwrap();
-        assert_eq!(last_write, Some(Reading { at: 9, wall: 5 }));
-    }
-}
-
-#[test]
-fn a_refund_reaches_the_file_whether_it_comes_before_or_after_the_row() {
+fn format_1_reads_the_same_before_and_after_it_is_given_todays_tables() {
     let dir = TempDir::new().unwrap();
-    let journal = Journal::open(Some(dir.path().into()), DAY);
-    let [early, late, kept] = ["a", "b", "c"].map(|it| journal.add(admitted(0, it)).unwrap());
-    early.finish(true);
-    journal.flush();
-    late.finish(true);
-    kept.finish(false);
-    journal.flush();
-    let outcomes = Vec::from_iter(read(dir.path()).unwrap().into_iter().map(|it| it.outcome));
-    assert_eq!(outcomes, [Outcome::Refunded, Outcome::Refunded, Outcome::Admitted]);
-    assert!(journal.start_handover().charges.is_empty());
+    fs::write(dir.path().join(file::NAME), FORMAT_1).unwrap();
+    let before = read(dir.path()).unwrap();
+    assert_eq!(before.len(), 11);
+    assert!(before.iter().all(|record| record.refusal.is_some() || record.was_exempt.is_none()));
+
+    Database::open(dir.path(), ROOMY).unwrap().close().unwrap();
+    assert_eq!(read(dir.path()).unwrap(), before);
+    let layout = |dir: &TempDir| -> (String, String) {
+        let query = "SELECT (SELECT group_concat(json_array(t.name, c.cid, c.name, c.type, c.[notnull],
+                                                            c.dflt_value, c.pk) ORDER BY t.name, c.cid)
+                             FROM sqlite_schema t, pragma_table_info(t.name) c),
+                            (SELECT group_concat(sql ORDER BY name) FROM sqlite_schema WHERE type = 'index')";
+        let connection = Connection::open(dir.path().join(file::NAME)).unwrap();
+        connection.query_row(query, [], |row| row.try_into()).unwrap()
+    };
+    assert_eq!(layout(&dir), layout(&written([])));
 }
 
 #[test]
-fn calls_older_than_keep_are_removed() {
+fn a_journal_is_known_by_its_numbers_or_else_by_its_tables() {
+    let after = |statements: &str| {
+        let dir = written(varied());
+        change(dir.path(), statements);
+        read(dir.path()).map(|records| records == varied()).map_err(|error| error.to_string())
+    };
+    assert_eq!(after("PRAGMA application_id = 0; PRAGMA user_version = 0"), Ok(true));
+    for (statements, words) in [
+        ("PRAGMA application_id = 7", "is damaged (it is another program's"),
+        ("PRAGMA application_id = 0; PRAGMA user_version = 0; DROP TABLE calls", "is damaged"),
+        ("PRAGMA user_version = 3", "has format 3"),
+    ] {
+        assert!(after(statements).unwrap_err().starts_with(words), "{statements}");
+    }
+}
+
+#[test]
+fn a_call_has_one_row_with_what_is_known_of_it_in_the_end() {
     let dir = TempDir::new().unwrap();
     let mut database = Database::open(dir.path(), ROOMY).unwrap();
-    write(&mut database, [admitted(1, "a"), refused(2, "a", "ops"), admitted(3, "a")]);
+    let call = Call::new("uploadBlob").with_bytes(77);
+    let ended = Record { call, status: Some(StatusCode::OK), ..admitted(3, "c") };
+    write(&mut database, [admitted(1, "a"), refunded(1, "a"), admitted(2, "b"), admitted(3, "c")]);
+    write(&mut database, [refunded(2, "b"), ended.clone()]);
+    assert_eq!(read(dir.path()).unwrap(), [refunded(1, "a"), refunded(2, "b"), ended]);
+}
+
+#[test]
+fn refunded_calls_take_one_row_a_minute_for_each_payer() {
+    let dir = TempDir::new().unwrap();
+    let mut database = Database::open(dir.path(), ROOMY).unwrap();
+    for second in 0..120 {
+        // Each call is written while it is in flight.
+        let times = (0..50).map(|n| second * SECOND + n);
+        write(&mut database, times.clone().map(|at| admitted(at, "a")));
+        let of_address = from_address(1, refunded(second * SECOND + 50, "a"));
+        write(&mut database, times.map(|at| refunded(at, "a")).chain([of_address]));
+    }
+    let counts = Vec::from_iter(read(dir.path()).unwrap().iter().map(|record| record.count));
+    assert_eq!(counts, [3_000, 60, 3_000, 60]);
+}
+
+#[test]
+fn calls_older_than_keep_are_removed_and_leave_no_trace() {
+    let dir = TempDir::new().unwrap();
+    let mut database = Database::open(dir.path(), ROOMY).unwrap();
+    let address = u32::from(Ipv4Addr::new(203, 0, 113, 9));
+    let old =
+        [admitted(1, "a"), refused(2, "a", "ops")].map(|record| from_address(address, record));
+    write(&mut database, old.into_iter().chain([admitted(3, "a")]));
     write(&mut database, [admitted(DAY + 3, "a")]);
     assert_eq!(read(dir.path()).unwrap(), [admitted(3, "a"), admitted(DAY + 3, "a")]);
+    for entry in dir.path().read_dir().unwrap() {
+        let bytes = fs::read(entry.unwrap().path()).unwrap();
+        assert!(!String::from_utf8_lossy(&bytes).contains("203.0.113.9"));
+    }
+}
+
+#[test]
+fn calls_from_before_a_stop_expire_once_the_proxy_has_run_for_keep() {
+    let dir = written([admitted(HOUR, "a")]);
+    let stop = Stop { from: Reading { at: HOUR, wall: HOUR }, length: 15 * DAY };
+    let mut database = Database::open(dir.path(), ROOMY).unwrap();
+    let mut calls_after = |start: Start, running_for| {
+        let at = HOUR + 15 * DAY + running_for;
+        database.write(&Batch::default(), &start, Reading { at, wall: at }).unwrap();
+        read(dir.path()).unwrap().len()
+    };
+    assert_eq!(calls_after(Start { stop: Some(stop), ..START }, 0), 1);
+    assert_eq!([calls_after(START, DAY - 1), calls_after(START, DAY + 1)], [1, 0]);
 }
 
 #[test]
@@ -152,38 +218,30 @@ fn a_full_file_loses_its_oldest_calls_and_stops_growing() {
     for batch in 0..30 {
         write(&mut database, (1..=1_000).map(|n| admitted(batch * 1_000 + n, "a")));
     }
-    drop(database);
+    database.close().unwrap();
     let records = read(dir.path()).unwrap();
-    assert!(records.len() > 3_000 && records[0].at == 30_001 - records.len() as u64);
+    assert!(records.len() > 2_000 && records[0].at == 30_001 - records.len() as u64);
     assert!(fs::metadata(dir.path().join(file::NAME)).unwrap().len() < 300_000);
 }
 
 #[test]
-fn a_flood_of_refusals_is_counted_in_few_rows() {
-    let flood =
-        (1..=50_000).map(|at| refused(at, "flood", if at % 5 == 0 { "bytes" } else { "ops" }));
-    let batch = queue_of(flood.chain([refused(50_001, "quiet", "ops")])).take();
-    let records = Vec::from_iter(batch.refusals.into_values().flatten());
-    assert_eq!(records.len(), REFUSALS_PER_ACCOUNT + 1);
-    let by_bytes = records.iter().filter_map(Record::refused).filter(|it| it.reason() == "bytes");
-    assert_eq!(by_bytes.map(|it| it.count).sum::<u64>(), 10_000);
-    assert_eq!((calls_of(&records, "flood"), calls_of(&records, "quiet")), (50_000, 1));
-}
-
-#[test]
 fn a_long_flood_of_refusals_pushes_out_only_its_own() {
-    let dir = TempDir::new().unwrap();
-    let bounds = Bounds { call_bytes: 200_000, refusal_bytes: 50_000, ..ROOMY };
-    let mut database = Database::open(dir.path(), bounds).unwrap();
-    let quiet = |n| if n % 2 == 0 { admitted(n, "quiet") } else { refused(n, "quiet", "ops") };
-    write(&mut database, (1..=100).map(quiet));
-    for batch in 1..100 {
-        let flood = |n: u64| refused(batch * 1_000 + n, ["one", "two"][n as usize % 2], "ops");
-        write(&mut database, (0..200).map(flood));
+    let of_two = |at| refused(at, ["one", "two"][at as usize % 2], "ops");
+    let of_addresses = |at| from_address(at as u32, refused(at, "a", "ops"));
+    for flood in [of_two, of_addresses] {
+        let dir = TempDir::new().unwrap();
+        let bounds = Bounds { call_bytes: 200_000, refusal_bytes: 50_000, ..ROOMY };
+        let mut database = Database::open(dir.path(), bounds).unwrap();
+        let quiet =
+            |at| if at % 2 == 0 { admitted(at, "quiet") } else { refused(at, "quiet", "ops") };
+        write(&mut database, (1..=100).map(quiet));
+        for batch in 1..50 {
+            write(&mut database, (0..200).map(|n: u64| flood(batch * 1_000 + n)));
+        }
+        let records = read(dir.path()).unwrap();
+        assert_eq!(calls_of(&records, "quiet"), 100);
+        assert!(records.len() < 600 && records.last().unwrap().at == 49_199, "{}", records.len());
     }
-    let records = read(dir.path()).unwrap();
-    assert_eq!(calls_of(&records, "quiet"), 100);
-    assert!(records.len() < 600 && records.last().unwrap().at == 99_199, "{}", records.len());
 }
 
 #[test]
@@ -201,99 +259,32 @@ fn a_flood_of_refusals_takes_no_room_from_the_calls_of_a_full_file() {
 }
 
 #[test]
-fn a_flood_from_many_accounts_leaves_room_in_the_queue_for_anothers_refusal() {
-    let flood = (0..50_000).map(|n| refused(0, &(n % 500).to_string(), "ops"));
-    let queue = queue_of(flood.chain([refused(0, "quiet", "ops")]));
-    let records = Vec::from_iter(queue.batch.refusals.into_values().flatten());
-    assert_eq!((calls_of(&records, "7"), calls_of(&records, "quiet"), queue.dropped), (100, 1, 0));
-}
-
-#[test]
-fn a_flood_of_calls_that_the_pds_turns_down_pushes_out_none_that_was_spent() {
+fn a_flood_from_addresses_pushes_out_neither_an_accounts_call_nor_a_sign_up() {
     let dir = TempDir::new().unwrap();
-    let mut database = Database::open(dir.path(), Bounds { call_bytes: 200_000, ..ROOMY }).unwrap();
-    write(&mut database, (1..=100).map(|at| admitted(at, "quiet")));
+    let mut database = Database::open(dir.path(), Bounds { call_bytes: 400_000, ..ROOMY }).unwrap();
+    let answered = |at, status| Record { status, ..from_address(at as u32, admitted(at, "a")) };
+    let spent = [admitted(1, "quiet"), answered(2, Some(StatusCode::OK))];
+    write(&mut database, spent.clone());
     for batch in 1..20 {
-        let flood =
-            |n: u64| Record { outcome: Outcome::Refunded, ..admitted(batch * 1_000 + n, "a") };
-        write(&mut database, (0..1_000).map(flood));
+        let times = (0..500).map(|n| batch * 1_000 + 2 * n);
+        let failed = times.clone().map(|at| answered(at, Some(StatusCode::UNAUTHORIZED)));
+        write(
+            &mut database,
+            failed.chain(times.map(|at| from_address(at as u32, refunded(at + 1, "a")))),
+        );
     }
     let records = read(dir.path()).unwrap();
-    assert!(calls_of(&records, "quiet") == 100 && records.len() < 10_000);
-}
-
-#[test]
-fn the_queue_holds_fewer_calls_when_they_are_large() {
-    let names = (0..200).map(|n| format!("{n:0>317}"));
-    let call = names.fold(Call::new("applyWrites"), |call, it| call.with_collection(it, 1));
-    let mut queue = Queue::new(1_000, 0);
-    for n in 0..200 {
-        queue.add_charge(Record { call: call.clone(), ..admitted(0, "a") });
-        queue.add_refusal(Record { call: call.clone(), ..refused(0, &n.to_string(), "ops") });
-    }
-    assert_eq!((queue.batch.charges.len(), queue.batch.refusals.len()), (7, 146));
-}
-
-#[test]
-fn a_queue_that_is_never_written_stays_bounded_and_counts_what_it_drops() {
-    let mut queue = Queue::new(10, 0);
-    for n in 0..30_000 {
-        queue.add_charge(admitted(0, "a"));
-        queue.add_refusal(refused(0, &n.to_string(), "ops"));
-    }
-    assert_eq!((queue.batch.charges.len(), queue.batch.refusals.len()), (10, 20_000));
-    assert_eq!(queue.dropped, 29_990 + 10_000);
-}
-
-#[test]
-fn a_jump_of_the_wall_clock_is_told_for_an_hour_and_not_taken_for_downtime() {
-    let (dir, problems) = (TempDir::new().unwrap(), Arc::<Mutex<Problems>>::default());
-    let mut writer = Writer::new(dir.path().into(), ROOMY, Arc::clone(&problems));
-    let mut tick = |at, wall| {
-        assert!(writer.flush(Default::default, || Reading { at, wall }));
-        problems.lock().list(at)
-    };
-    assert!(tick(0, 9 * DAY).is_empty() && tick(SECOND, 9 * DAY + 2 * SECOND).is_empty());
-    assert!(tick(2 * SECOND, 7 * DAY + 3 * SECOND)[0].contains("jumped back by 2d"));
-
-    let last_write = Reader::open(dir.path()).unwrap().unwrap().last_write().unwrap();
-    assert_eq!(last_write, Some(Reading { at: 2 * SECOND, wall: 7 * DAY + 3 * SECOND }));
-    assert!(tick(HOUR + 2 * SECOND, 7 * DAY + HOUR + 3 * SECOND).is_empty());
-}
-
-#[test]
-fn a_file_that_is_deleted_while_in_use_is_made_again() {
-    let dir = TempDir::new().unwrap();
-    let state = dir.path().join("state");
-    let journal = Journal::open(Some(state.clone()), DAY);
-    journal.flush();
-    fs::remove_dir_all(&state).unwrap();
-    journal.add(admitted(0, "a"));
-    journal.flush();
-    assert_eq!(calls_of(&read(&state).unwrap(), "a"), 1);
-    assert!(journal.problems()[0].contains("was deleted"));
+    assert!(records[..2] == spent && records.len() < 9_000, "{}", records.len());
 }
 
 #[test]
 fn only_a_body_that_was_too_large_and_has_no_size_is_cut_short() {
     let is_cut_short = |error: &str, bytes| {
         let mut record = refused(1, "a", "bytes");
-        record.call.set_cost(1, bytes);
-        let Outcome::Refused(refused) = &mut record.outcome else { unreachable!() };
-        refused.error = error.into();
+        record.call = record.call.with_bytes(bytes);
+        record.refusal.as_mut().unwrap().error = error.into();
         record.is_cut_short()
     };
     assert!(is_cut_short("PayloadTooLarge", 0));
     assert!(!is_cut_short("PayloadTooLarge", 9) && !is_cut_short("RateLimitExceeded", 0));
-}
-
-#[tokio::test]
-async fn a_charge_that_is_copied_to_another_meter_is_refunded_there_too() {
-    let meter = WriteMeter::builder(&Config::default()).clock(ManualClock::new()).build().unwrap();
-    let charge = queue_of([]).add_charge(admitted(1, "a"));
-    let left = async || meter.budget(&charge.record.account).await.ops().unwrap().remaining();
-    charge.copy_to(&meter);
-    assert_eq!(left().await, Some(999));
-    charge.finish(true);
-    assert_eq!(left().await, Some(1_000));
 }
