@@ -429,6 +429,52 @@ async fn until_is_judged_at_each_calls_own_time_in_a_restore_and_in_a_replay() {
     );
 }
 
+#[tokio::test]
+async fn a_streamed_upload_is_restored_with_the_bytes_that_it_was_charged_in_the_end() {
+    const PIECE: &[u8] = &[b'x'; 100_000];
+    let state = State::new().await;
+    let limit = "buckets.blobs = { unit = 'bytes', routes = ['uploadBlob'], per_day = 1, burst = 1_000_000 }";
+    let proxy = state.serve(10, limit);
+    let chunked = async |pieces| {
+        let head = format!(
+            "POST {UPLOAD} HTTP/1.1\r\nhost: pds\r\nauthorization: Bearer {}\r\n\
+             transfer-encoding: chunked\r\n\r\n",
+            access_token(ALICE)
+        );
+        let chunk = [format!("{:x}\r\n", PIECE.len()).as_bytes(), PIECE, b"\r\n"].concat();
+        let request = [head.as_bytes(), &chunk.repeat(pieces), b"0\r\n\r\n"];
+        wire::status(wire::send(&proxy.url, &request).await).await.unwrap()
+    };
+    assert_eq!(chunked(3).await, 200);
+    assert_eq!(spent(&proxy, ALICE).await, (1, 300_000));
+
+    let head = wire::head(UPLOAD, ALICE, "", 5 * PIECE.len());
+    let stream = wire::send(&proxy.url, &[head.as_bytes(), PIECE]).await;
+    until("it is charged", async || spent(&proxy, ALICE).await == (2, 800_000)).await;
+    drop(stream);
+    until("the rest is given back", async || spent(&proxy, ALICE).await.1 <= 400_000).await;
+
+    assert_eq!(chunked(9).await, 429);
+    until("it is settled", async || spent(&proxy, ALICE).await.0 == 3).await;
+    state.until_it_has("calls", 3).await;
+    let expected = budgets(&proxy).await;
+    proxy.stop().await;
+    assert_eq!(budgets(&state.serve(10, limit)).await, expected);
+    assert_eq!(replay::report(&state.config(10, limit))["actual"]["refused"], 1);
+}
+
+#[tokio::test]
+async fn what_shadow_mode_would_have_held_is_replayed_as_held_and_not_restored() {
+    let state = State::new().await;
+    let shadow = "meter = { mode = 'shadow', hold = '1h' }";
+    let proxy = state.serve(3, shadow);
+    assert_eq!(write(&proxy, ALICE, 5).await, [200; 5]);
+    proxy.stop().await;
+    assert_eq!(spent(&state.serve(10, shadow), ALICE).await.0, 3);
+    let report = replay::report(&state.config(3, shadow));
+    assert!(report["actual"]["held"] == 2 && report["replayed"] == report["actual"], "{report}");
+}
+
 /// Two failed logins a day for each address, and three that succeed for all of them together.
 const LOGINS: &str = "
     routes.login = { path = '/login', payer = 'address' }

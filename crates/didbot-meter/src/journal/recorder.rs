@@ -178,7 +178,7 @@ impl Records {
         let record = Record {
             refusal: decision.refusal().map(refused),
             held: decision.held().map_or(0, |held| held.as_micros() as Micros),
-            is_charged: decision.refusal().is_none() && !would_be_held,
+            is_charged: decision.is_cut_off() || (decision.refusal().is_none() && !would_be_held),
             was_exempt: Some(decision.is_exempt()),
             ..Record::new(self.journal.next_at(), account.clone(), call)
         };

@@ -32,7 +32,7 @@ CREATE TABLE refusals (
     bytes INTEGER NOT NULL,
     scopes TEXT,
     collections TEXT,
-    count INTEGER NOT NULL,    -- like refusals in a flood share a row
+    count INTEGER NOT NULL,    -- past 100 of a payer in a second, like refusals share a row
     error TEXT NOT NULL,       -- empty if it would have been held
     limit_name TEXT,
     wait INTEGER,
