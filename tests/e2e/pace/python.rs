@@ -40,6 +40,17 @@ fn threads_and_tasks_write_each_post_once_through_the_proxy() {
 
 #[test]
 #[ignore = "needs the reference PDS, and python with tests/clients/requirements.txt"]
+fn a_write_that_is_held_past_httpxs_five_seconds_lands() {
+    let (pds, proxy) = behind_proxy(
+        "writes = { ops_per_hour = 500, ops_burst = 1 }
+         meter.hold = '20s'",
+    );
+    let seen = run(&pds, &proxy.url, "tasks 2 2");
+    assert_eq!((&seen["posts"], &seen["refusals"]), (&json!(2), &json!(0)));
+}
+
+#[test]
+#[ignore = "needs the reference PDS, and python with tests/clients/requirements.txt"]
 fn a_write_lands_after_a_wait_that_outlives_its_token() {
     let (pds, proxy) = behind_proxy("writes = { ops_per_hour = 600, ops_burst = 1 }");
     let seen = run(&pds, &proxy.url, "expiring_token 3");
