@@ -4,7 +4,7 @@ use axum::{
     extract::FromRequestParts,
     http::{StatusCode, request::Parts},
 };
-use didbot_serve::write_meter::{Account, take_authenticated};
+use didbot_serve::write_meter::{Account, WritesSection, take_authenticated};
 use rand::distr::{Alphanumeric, SampleString};
 use rusqlite::OptionalExtension;
 use sha2::{Digest, Sha256};
@@ -15,6 +15,8 @@ use crate::{db::Db, problem::Problem};
 pub(crate) struct Caller {
     pub(crate) org: i64,
     plan: String,
+    /// The burst in its contract, if that is not its plan's.
+    ops_burst: Option<u32>,
     key: i64,
 }
 
@@ -22,6 +24,8 @@ impl Caller {
     /// The organisation pays, on its plan. The key is a scope, so that it can have a limit too.
     pub(crate) fn account(&self) -> Option<Account> {
         let account: Account = format!("org:{}", self.org).parse().ok()?;
+        let agreed = WritesSection { ops_burst: self.ops_burst, ..Default::default() };
+        let account = account.with_limits(agreed);
         Some(account.with_plan(&self.plan).with_scope("key", self.key.to_string()))
     }
 }
@@ -38,9 +42,17 @@ impl FromRequestParts<Db> for Caller {
         let hash = Sha256::digest(parts.headers.get("x-api-key").ok_or_else(denied)?);
         let caller = db.run(move |db| {
             db.query_row(
-                "SELECT org, plan, api_keys.id FROM api_keys JOIN orgs ON orgs.id = org WHERE hash = ?",
+                "SELECT org, plan, ops_burst, api_keys.id
+                 FROM api_keys JOIN orgs ON orgs.id = org WHERE hash = ?",
                 [&hash[..]],
-                |row| Ok(Self { org: row.get(0)?, plan: row.get(1)?, key: row.get(2)? }),
+                |row| {
+                    Ok(Self {
+                        org: row.get(0)?,
+                        plan: row.get(1)?,
+                        ops_burst: row.get(2)?,
+                        key: row.get(3)?,
+                    })
+                },
             )
             .optional()
         });

@@ -1,7 +1,7 @@
-//! The SQLite database.
+//! The SQLite database, and the folder of uploaded files.
 
 use std::{
-    path::Path,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
 };
 
@@ -10,21 +10,23 @@ use rusqlite::Connection;
 const SCHEMA: &str = "
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
-    CREATE TABLE orgs (id INTEGER PRIMARY KEY, name TEXT NOT NULL, plan TEXT NOT NULL);
+    CREATE TABLE orgs (id INTEGER PRIMARY KEY, name TEXT NOT NULL, plan TEXT NOT NULL, ops_burst INTEGER);
     CREATE TABLE api_keys (id INTEGER PRIMARY KEY, org INTEGER REFERENCES orgs, hash BLOB UNIQUE);
-    CREATE TABLE items (org INTEGER REFERENCES orgs, project TEXT, name TEXT, UNIQUE (org, project, name));
-    CREATE TABLE files (
-        org INTEGER REFERENCES orgs, project TEXT, name TEXT, content BLOB, UNIQUE (org, project, name)
-    );";
+    CREATE TABLE items (org INTEGER REFERENCES orgs, project TEXT, name TEXT, UNIQUE (org, project, name));";
 
 #[derive(Clone)]
-pub(crate) struct Db(Arc<Mutex<Connection>>);
+pub(crate) struct Db {
+    connection: Arc<Mutex<Connection>>,
+    pub(crate) files: PathBuf,
+}
 
 impl Db {
-    pub(crate) fn create(path: &Path) -> rusqlite::Result<Self> {
+    pub(crate) fn create(path: &Path) -> anyhow::Result<Self> {
         let connection = Connection::open(path)?;
         connection.execute_batch(SCHEMA)?;
-        Ok(Self(Arc::new(Mutex::new(connection))))
+        let files = path.with_file_name("files");
+        std::fs::create_dir(&files)?;
+        Ok(Self { connection: Arc::new(Mutex::new(connection)), files })
     }
 
     /// Runs `work` in one transaction, on a thread that may block.
@@ -32,9 +34,9 @@ impl Db {
         &self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
-        let db = self.clone();
+        let connection = self.connection.clone();
         let task = tokio::task::spawn_blocking(move || {
-            let mut connection = db.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut connection = connection.lock().unwrap_or_else(PoisonError::into_inner);
             let transaction = connection.transaction()?;
             let value = work(&transaction)?;
             transaction.commit().map(|()| value)
@@ -47,8 +49,9 @@ impl Db {
         &self,
         name: &'static str,
         plan: &'static str,
+        ops_burst: Option<u32>,
     ) -> anyhow::Result<i64> {
-        let insert = "INSERT INTO orgs (name, plan) VALUES (?, ?) RETURNING id";
-        self.run(move |db| db.query_row(insert, (name, plan), |row| row.get(0))).await
+        let insert = "INSERT INTO orgs (name, plan, ops_burst) VALUES (?, ?, ?) RETURNING id";
+        self.run(move |db| db.query_row(insert, (name, plan, ops_burst), |row| row.get(0))).await
     }
 }

@@ -1,27 +1,30 @@
 //! The endpoints. Each organisation has projects, which hold named items and files.
 
+use std::io;
+
 use axum::{
     Extension, Json, Router,
-    body::Bytes,
-    extract::{DefaultBodyLimit, Path, State, rejection::JsonRejection},
+    body::Body,
+    extract::{Path, State, rejection::JsonRejection},
     http::StatusCode,
     response::IntoResponse,
     routing::{get, put},
 };
+use data_encoding::HEXLOWER;
 use didbot_serve::write_meter::Spent;
+use futures_util::StreamExt;
 use serde::Deserialize;
 use serde_json::json;
+use sha2::{Digest, Sha256};
+use tempfile::NamedTempFile;
+use tokio::{fs::File, io::AsyncWriteExt};
 
 use crate::{auth::Caller, db::Db, problem::Problem};
 
 pub(crate) fn router(db: Db) -> Router {
     Router::new()
         .route("/v1/projects/{project}/items", get(list_items).post(add_items).delete(delete_items))
-        // axum has a limit of its own, which must agree with `max_bytes` in `meter.toml`.
-        .route(
-            "/v1/projects/{project}/files/{*name}",
-            put(upload).layer(DefaultBodyLimit::max(8 << 20)),
-        )
+        .route("/v1/projects/{project}/files/{*name}", put(upload))
         .with_state(db)
 }
 
@@ -57,19 +60,28 @@ async fn delete_items(
     Ok((Extension(Spent::ops(rows)), Json(json!({ "deleted": rows }))))
 }
 
-/// Its cost is known beforehand: 1 op, and the file's bytes.
+/// It costs 1 op, and the file's bytes as they arrive. If the meter cuts the body off, the part that
+/// was written is deleted, and the caller gets the meter's refusal.
 async fn upload(
     Caller { org, .. }: Caller,
     State(db): State<Db>,
     Path((project, name)): Path<(String, String)>,
-    content: Bytes,
+    body: Body,
 ) -> Result<StatusCode, Problem> {
-    let insert = "INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?)";
-    db.run(move |db| db.execute(insert, (org, project, name, &content[..]))).await?;
+    let (file, temporary) = NamedTempFile::new_in(&db.files)?.into_parts();
+    let (mut file, mut chunks) = (File::from_std(file), body.into_data_stream());
+    while let Some(chunk) = chunks.next().await {
+        let chunk = chunk.map_err(|error| Problem::new(StatusCode::BAD_REQUEST, error))?;
+        file.write_all(&chunk).await?;
+    }
+    file.flush().await?;
+    // The caller chose the name, so it must not become a path.
+    let id = HEXLOWER.encode(&Sha256::digest(json!([org, project, name]).to_string()));
+    temporary.persist(db.files.join(id)).map_err(io::Error::from)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// `meter.toml` does not name this route, so it is free.
+/// A read is free, unless `meter.toml` lists it.
 async fn list_items(
     Caller { org, .. }: Caller,
     State(db): State<Db>,

@@ -65,7 +65,8 @@ async fn main() -> anyhow::Result<()> {
     let dir = TempDir::with_prefix("didbot-saas-")?;
     let db_path = dir.path().join("saas.db");
     let db = Db::create(&db_path)?;
-    let (small, large) = (db.add_org("small", "free").await?, db.add_org("large", "pro").await?);
+    let small = db.add_org("small", "free", None).await?;
+    let large = db.add_org("large", "pro", Some(20_000)).await?;
     let first = auth::issue_key(&db, small).await?;
     let second = auth::issue_key(&db, small).await?;
     let pro = auth::issue_key(&db, large).await?;
@@ -82,7 +83,7 @@ async fn main() -> anyhow::Result<()> {
 database, until Ctrl-C: {db_path}
 first key of `small`, on the free plan: {first}
 second key of `small`: {second}
-key of `large`, on the pro plan: {pro}
+key of `large`, on the pro plan with a burst of its own: {pro}
 
 Paste these into another terminal. They add items until the key is refused, and show what is left:
 

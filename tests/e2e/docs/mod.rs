@@ -1,6 +1,7 @@
 //! What the manual prints, and the examples that it points to.
 
 mod chat;
+mod logins;
 mod manual;
 mod released;
 mod saas;

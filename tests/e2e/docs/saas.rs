@@ -5,6 +5,7 @@ use std::{
     io::{BufRead, BufReader, Read, Write},
     net::{Shutdown, TcpStream},
     ops::Range,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
@@ -24,6 +25,7 @@ const CONFIG: &str = include_str!("../../../examples/saas/meter.toml");
 struct Saas {
     url: String,
     db: rusqlite::Connection,
+    files: PathBuf,
     /// Two of the organisation on the free plan, and one of that on the pro plan.
     keys: [String; 3],
     curls: [String; 2],
@@ -51,9 +53,12 @@ impl Saas {
             line.unwrap_or_else(|| panic!("the example did not print {start:?}"))
         };
         let value = |line: String| line.split_once(": ").unwrap().1.to_owned();
+        let url = line("listening on ").replace("listening on ", "");
+        let db = value(line("database"));
         Self {
-            url: line("listening on ").replace("listening on ", ""),
-            db: rusqlite::Connection::open(value(line("database"))).unwrap(),
+            url,
+            files: Path::new(&db).with_file_name("files"),
+            db: rusqlite::Connection::open(db).unwrap(),
             keys: ["first key", "second key", "key of"].map(|start| value(line(start))),
             curls: [line("curl"), line("curl")],
             upgrade: line("sqlite3").split('"').nth(1).unwrap().into(),
@@ -78,12 +83,17 @@ impl Saas {
     }
 
     async fn add(&self, key: &str, items: Range<u32>) -> Answer {
-        let items = json!({ "items": Vec::from_iter(items.map(|it| it.to_string())) });
+        let items = json!({ "items": Vec::from_iter(items.map(|item| item.to_string())) });
         send(self.request(Method::POST, "/projects/p/items", key).json(&items)).await
     }
 
     async fn usage(&self, key: &str) -> Value {
         send(self.request(Method::GET, "/usage", key)).await.json()
+    }
+
+    fn file_sizes(&self) -> Vec<u64> {
+        let files = fs::read_dir(&self.files).unwrap();
+        files.map(|file| file.unwrap().metadata().unwrap().len()).collect()
     }
 
     fn number(&self, query: &str) -> i64 {
@@ -137,7 +147,16 @@ async fn a_key_cannot_spend_all_of_its_organisations_budget_and_others_are_not_t
 
     let usage = saas.usage(second).await;
     assert_eq!([&usage["ops"]["remaining"], &usage["buckets"]["api_key"]["remaining"]], [10, 110]);
-    assert_eq!(saas.add(pro, 0..200).await.header("ratelimit-remaining"), Some("4800"));
+    assert_eq!(saas.add(pro, 0..200).await.status, 200);
+}
+
+#[tokio::test]
+async fn a_customers_own_burst_comes_from_the_database_and_0_closes_it() {
+    let saas = Saas::frozen();
+    let pro = &saas.keys[2];
+    assert_eq!(saas.usage(pro).await["ops"]["burst"], 20_000);
+    saas.db.execute("UPDATE orgs SET ops_burst = 0 WHERE name = 'large'", []).unwrap();
+    assert_problem(&saas.add(pro, 0..1).await, 403, "`ops`");
 }
 
 #[tokio::test]
@@ -147,7 +166,7 @@ async fn rows_are_what_is_paid_for_and_an_upgrade_lifts_a_debt_at_once() {
     saas.add(first, 0..200).await;
     let overlapping = saas.add(second, 100..300).await;
     assert_eq!(overlapping.json(), json!({"added": 100}));
-    assert_eq!(overlapping.header("ratelimit-remaining"), Some("200"));
+    assert_eq!(saas.usage(second).await["ops"]["remaining"], 200);
 
     let items = |method| send(saas.request(method, "/projects/p/items", second));
     assert_eq!(items(Method::DELETE).await.json(), json!({"deleted": 300}));
@@ -155,8 +174,9 @@ async fn rows_are_what_is_paid_for_and_an_upgrade_lifts_a_debt_at_once() {
     assert_eq!(items(Method::GET).await.json(), json!({"items": []}));
 
     saas.db.execute(&saas.upgrade, []).unwrap();
-    assert_eq!(saas.add(first, 0..1).await.header("ratelimit-remaining"), Some("4399"));
-    assert_eq!(saas.usage(first).await["plan"], "pro");
+    assert_eq!(saas.add(first, 0..1).await.status, 200);
+    let usage = saas.usage(first).await;
+    assert_eq!((&usage["plan"], &usage["ops"]["remaining"]), (&json!("pro"), &json!(4_399)));
 }
 
 #[tokio::test]
@@ -199,7 +219,23 @@ async fn an_upload_pays_for_its_bytes_whatever_its_name() {
     assert_problem(&upload("huge", 8 * MIB + 1).await, 413, "bytes");
     assert_eq!(upload("xrpc/com.atproto.repo.putRecord", 8 * MIB).await.status, 204);
     assert_problem(&upload("more", 4 * MIB).await, 429, "`bytes`");
-    assert_eq!(saas.number("SELECT sum(length(content)) FROM files"), 8 << 20);
+    assert_eq!(saas.file_sizes(), [8 << 20]);
+}
+
+#[test]
+fn a_chunked_upload_streams_to_disk_and_nothing_stays_of_one_that_is_cut_off() {
+    let saas = Saas::frozen();
+    for (name, status) in [("first", "204"), ("second", "429")] {
+        let mut caller = TcpStream::connect(saas.url.replace("http://", "")).unwrap();
+        let (key, data) = (&saas.keys[0], "x".repeat(6 * MIB));
+        let request = format!(
+            "PUT /v1/projects/p/files/{name} HTTP/1.1\r\nhost: a\r\nx-api-key: {key}\r\n\
+             transfer-encoding: chunked\r\n\r\n600000\r\n{data}\r\n0\r\n\r\n"
+        );
+        caller.write_all(request.as_bytes()).unwrap();
+        let line = BufReader::new(caller).lines().next().unwrap().unwrap();
+        assert_eq!((&line[9..12], saas.file_sizes()), (status, vec![6 << 20]));
+    }
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@ pub mod app;
 mod build;
 mod cargo;
 mod chromium;
+pub mod front;
 pub mod journal;
 pub mod pds;
 mod process;

@@ -1,17 +1,9 @@
 //! Runs the lines that the manual prints for Caddy and nginx.
 
-use std::{
-    fs,
-    process::{Command, Stdio},
-};
-
-use tempfile::TempDir;
-use tokio::net::TcpStream;
-
 use super::*;
 use crate::harness::{
+    front::{Front, caddy, nginx},
     pds::{Pds, PdsAccount},
-    program::{Process, free_port},
 };
 
 const MANUAL: &str = include_str!("../../../docs/pds.md");
@@ -26,45 +18,6 @@ pub fn manual_blocks(language: &str) -> Vec<String> {
 fn blocks(language: &str, proxy: &Program) -> Vec<String> {
     let address = format!("127.0.0.1:{}", proxy.port());
     manual_blocks(language).iter().map(|block| block.replace("127.0.0.1:3001", &address)).collect()
-}
-
-/// A running Caddy or nginx, which is killed when dropped.
-struct Front {
-    url: String,
-    _process: Process,
-    _dir: TempDir,
-}
-
-/// Caddy, with `site` in its site block.
-async fn caddy(site: &str) -> Front {
-    let port = free_port();
-    let config = format!(
-        "{{\nadmin off\nlog {{\nlevel ERROR\n}}\n}}\nhttp://:{port} {{\nbind 127.0.0.1\n{site}}}\n"
-    );
-    start("caddy run --adapter caddyfile --config config", &config, port).await
-}
-
-/// nginx, with these lines in its `http` and `server` blocks.
-async fn nginx(http: &str, server: &str) -> Front {
-    let port = free_port();
-    let temp = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-        .map(|kind| format!("{kind}_temp_path .;"));
-    let config = format!(
-        "daemon off; master_process off; pid pid; events {{}}
-         http {{ access_log off; {} {http} server {{ listen 127.0.0.1:{port}; {server} }} }}",
-        temp.concat()
-    );
-    start("nginx -e stderr -p . -c config", &config, port).await
-}
-
-async fn start(command: &str, config: &str, port: u16) -> Front {
-    let dir = TempDir::new().unwrap();
-    fs::write(dir.path().join("config"), config).unwrap();
-    let mut front = Command::new("sh");
-    front.args(["-c", &format!("exec {command}")]).current_dir(&dir).env("HOME", dir.path());
-    let process = Process(front.stdout(Stdio::null()).spawn().unwrap());
-    until(command, async || TcpStream::connect(("127.0.0.1", port)).await.is_ok()).await;
-    Front { url: format!("http://127.0.0.1:{port}"), _process: process, _dir: dir }
 }
 
 /// Checks that the firehose, a large upload and a refusal of one all get through a front.
