@@ -27,6 +27,6 @@ async fn a_restored_call_counts_at_its_time_is_never_refused_and_makes_no_debt()
 
     let budget = meter.budget(&alice).await;
     assert_eq!(budget.ops().unwrap().remaining(), Some(7));
-    assert_eq!(budget.named_limits().next().unwrap().remaining(), Some(4_007 - 2_666));
+    assert_eq!(budget.named_limits().next().unwrap().remaining(), Some(4_007 - 3_999));
     drop(meter.charge(&alice, &Call::new("live").with_ops(7)).await.unwrap());
 }

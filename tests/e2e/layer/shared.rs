@@ -20,18 +20,18 @@ async fn flood(meter: &WriteMeter, name: &str) -> usize {
 #[tokio::test]
 async fn the_more_an_account_has_used_the_more_it_leaves() {
     let (meter, _clock) = meter(RELAY);
-    // 62 leaves 38, and an account that has used 62 must leave 100 × 62 / 162.
-    assert_eq!([flood(&meter, "bot").await, flood(&meter, "person").await], [62, 21]);
+    // The bot's last call leaves 49, and by then it must leave half.
+    assert_eq!([flood(&meter, "bot").await, flood(&meter, "person").await], [51, 13]);
 }
 
 #[tokio::test]
 async fn it_binds_exempt_accounts_and_any_number_of_new_ones() {
     let (meter, _clock) = meter(RELAY);
-    assert_eq!(flood(&meter, "admin").await, 62);
+    assert_eq!(flood(&meter, "admin").await, 51);
     let (accounts, call) =
         (Vec::from_iter((0..300).map(|n| account(&n.to_string()))), Call::new("send"));
     let outcomes = join_all(accounts.iter().map(|account| meter.charge(account, &call))).await;
-    assert_eq!(outcomes.iter().flatten().count(), 38);
+    assert_eq!(outcomes.iter().flatten().count(), 49);
 }
 
 #[tokio::test]
@@ -41,13 +41,13 @@ async fn its_refusal_says_whose_limit_it_is_and_spends_nothing() {
     let refused = app.send(write("createRecord"), "{}").await;
     assert_eq!(refused.limited(), ("relay", 4_800));
     assert!(refused.refused(429, "RateLimitExceeded").contains("it is the host's"));
-    assert_eq!(app.spent().await, (62, 0));
+    assert_eq!(app.spent().await, (51, 0));
 
     let told = async |name| {
         let head = http::Request::get("/xrpc/_budget").header("x-account", name);
         app.send(head, "").await.json()["buckets"]["relay"].clone()
     };
-    assert_eq!([&told("alice").await["remaining"], &told("admin").await["remaining"]], [0, 38]);
+    assert_eq!([&told("alice").await["remaining"], &told("admin").await["remaining"]], [0, 49]);
     assert_eq!(told("bob").await["shared"], true);
     app.clock.advance(ms(4_800));
     assert_eq!(
@@ -62,7 +62,7 @@ async fn a_refund_restores_the_accounts_share_and_a_reset_does_not() {
     for _ in 0..200 {
         meter.charge(&account("bot"), &Call::new("createRecord")).await.unwrap().refund().await;
     }
-    assert_eq!(flood(&meter, "bot").await, 62);
+    assert_eq!(flood(&meter, "bot").await, 51);
     assert!(meter.reset(&account("bot")).await);
     assert_eq!(flood(&meter, "bot").await, 0);
 }

@@ -138,6 +138,33 @@ async fn a_dead_node_fails_only_its_own_accounts_until_its_replica_takes_over() 
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn a_cluster_of_one_shard_finds_its_promoted_replica() {
+    let mut nodes = [(); 2].map(|()| Redis::cluster_node(REDIS));
+    Redis::join(&nodes, &[0..=16_383]);
+    let [primary, replica] = &mut nodes;
+    let meter = meter_on(primary, "", &ManualClock::new());
+    until_up(&meter).await;
+
+    // The replica is added while the meter runs.
+    let [id, replica_id] = [&primary, &replica].map(|node| node.run::<String>("CLUSTER MYID"));
+    replica.wait_for(&format!("CLUSTER REPLICATE {id}"), "OK");
+    replica.wait_for("INFO replication", "master_link_status:up");
+    drop(charge(&meter, "alice", 100).await.unwrap());
+    until("it is copied", async || replica.run::<usize>("DBSIZE") == 1).await;
+    let slots = || format!("{:?}", primary.run::<redis::Value>("CLUSTER SLOTS"));
+    until("it is listed", async || slots().contains(&replica_id)).await;
+    primary.run::<()>("CONFIG RESETSTAT");
+    primary.wait_for("INFO commandstats", "cluster|slots");
+
+    primary.kill();
+    until("it is down", async || meter.is_store_up() == Some(false)).await;
+    replica.run::<()>("CLUSTER FAILOVER TAKEOVER");
+    until_up(&meter).await;
+    assert_eq!(ops_left(&meter, "alice").await, Some(900));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn unassigned_slots_fail_only_their_own_accounts_until_a_node_takes_them() {
     // There are gaps before, between and after these. The third node has no slots.
     let (nodes, assigned) =

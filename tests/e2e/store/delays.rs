@@ -38,7 +38,7 @@ async fn flood(limits: &str) {
         "writes.ops_burst = 100
          limits.max_batch_writes = 1
          {limits}
-         store = {{ url = 'redis://127.0.0.1:{}', timeout = '1s' }}",
+         store = {{ url = 'redis://127.0.0.1:{}', timeout = '1s', on_failure = 'refuse' }}",
         far_away(&redis, ms(25)).await
     );
     let meter = WriteMeter::builder(&config.parse().unwrap()).clock(ManualClock::new());
@@ -46,9 +46,13 @@ async fn flood(limits: &str) {
     until_up(&meter).await;
 
     let write = async || {
-        let is_admitted = charge(&meter, "flood", 1).await.is_ok();
+        let outcome = charge(&meter, "flood", 1).await;
+        assert!(
+            outcome.as_ref().err().is_none_or(|refusal| refusal.limit().is_some()),
+            "the store failed"
+        );
         answered.set(answered.get() + 1);
-        is_admitted
+        outcome.is_ok()
     };
     let writes = join_all((0..CALLS).map(|_| write()));
     let budgets = join_all((0..CALLS).map(|_| ops_left(&meter, "flood")));
@@ -61,7 +65,6 @@ async fn flood(limits: &str) {
 
     assert_eq!(writes.iter().filter(|&&is_admitted| is_admitted).count(), 100);
     assert!(answered_first < CALLS / 2, "the neighbour waited for {answered_first} writes");
-    assert_eq!(meter.accounts_tracked(), 0, "a write was metered in memory");
 }
 
 #[tokio::test]
@@ -79,7 +82,7 @@ async fn calls_of_great_weight_go_in_batches_that_the_store_can_answer_in_time()
 
     let accounts = Vec::from_iter((0..1_200).map(|n| account(&(n % 20).to_string())));
     let calls = async {
-        let outcomes = join_all(accounts.iter().map(|it| meter.charge(it, &call))).await;
+        let outcomes = join_all(accounts.iter().map(|account| meter.charge(account, &call))).await;
         assert_eq!(outcomes.iter().flatten().count(), 20);
     };
     // Each can take the server 4 ms, so an eighth of the timeout has room for 60.

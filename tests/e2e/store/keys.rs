@@ -1,12 +1,17 @@
 //! What the store holds.
 
+use std::{
+    io::{BufRead, BufReader, Write},
+    net::TcpStream,
+};
+
 use didbot_serve::write_meter::{Call, ManualClock, WriteMeter};
 
-use super::{charge, meter_on, section};
+use super::{alike::assert_traces_follow_model, charge, meter_on, section};
 use crate::{
     harness::{
         app::{account, ms},
-        redis::Redis,
+        redis::{REDIS, Redis},
     },
     proxy::until,
 };
@@ -71,7 +76,7 @@ async fn no_text_of_an_account_or_a_scope_reaches_a_key() {
             }
         }
     }
-    let shape = |key: &str| key.replace(|it: char| it.is_ascii_hexdigit(), "0");
+    let shape = |key: &str| key.replace(|letter: char| letter.is_ascii_hexdigit(), "0");
     let keys: Vec<String> = redis.run("KEYS *");
     assert_eq!(Vec::from_iter(keys.iter().map(|key| shape(key))), vec![shape(ALICE); texts.len()]);
 }
@@ -86,5 +91,32 @@ async fn a_key_that_another_program_overwrote_fails_its_account_alone() {
         redis.run::<()>(&format!("{command} {ALICE} junk"));
         let (alice, bob) = tokio::join!(charge(&meter, "alice", 1), charge(&meter, "bob", 1));
         assert_eq!((alice.is_ok(), bob.is_ok(), meter.is_store_up()), (false, true, Some(true)));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_script_declares_every_key_that_it_touches() {
+    let nodes = [Redis::start(), Redis::cluster_node(REDIS)];
+    Redis::join(&nodes[1..], &[0..=16_383]);
+    for redis in &nodes {
+        let mut monitor = BufReader::new(TcpStream::connect(("127.0.0.1", redis.port)).unwrap());
+        monitor.get_mut().write_all(b"MONITOR\r\n").unwrap();
+        monitor.skip_until(b'\n').unwrap();
+        assert_traces_follow_model(redis, 8).await;
+        redis.run::<()>("ECHO end");
+
+        let (mut call, mut touched) = (String::new(), 0);
+        for line in monitor.lines().map(Result::unwrap).take_while(|line| !line.contains("ECHO")) {
+            if !line.contains(" lua] ") {
+                call = line;
+                continue;
+            }
+            for key in line.split(' ').filter(|word| word.starts_with("\"trace")) {
+                assert!(call.contains(key), "{line}");
+                touched += 1;
+            }
+        }
+        assert!(touched > 1_000, "{touched}");
     }
 }

@@ -1,5 +1,6 @@
 //! One budget for many meters, on a real Redis or Valkey.
 
+mod addresses;
 mod alike;
 mod budgets;
 mod cluster;
@@ -10,6 +11,7 @@ mod failures;
 mod format;
 mod keys;
 mod model;
+mod outage;
 mod replicas;
 mod shared_bucket;
 mod tls;

@@ -36,7 +36,10 @@ async fn load(proxies: &[Program; 3], least: Duration) -> (f64, Instant) {
         }
     };
     let callers = join_all(proxies.iter().cycle().take(12).map(caller)).await;
-    (callers.iter().map(|it| it.0).sum(), callers.iter().map(|it| it.1).max().unwrap())
+    (
+        callers.iter().map(|caller| caller.0).sum(),
+        callers.iter().map(|caller| caller.1).max().unwrap(),
+    )
 }
 
 #[tokio::test]

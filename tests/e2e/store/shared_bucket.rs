@@ -27,7 +27,8 @@ async fn racing_accounts_get_one_burst_and_those_refused_spend_nothing() {
     for redis in [&single, &cluster[0]] {
         let meters = [(); 2].map(|()| meter_on(redis, HOST, &clock));
         let names = Vec::from_iter((0..300).map(|n| n.to_string()));
-        let calls = names.iter().zip(meters.iter().cycle()).map(|(name, it)| charge(it, name, 7));
+        let calls =
+            names.iter().zip(meters.iter().cycle()).map(|(name, meter)| charge(meter, name, 7));
         let outcomes = join_all(calls).await;
         assert_eq!(outcomes.iter().flatten().count(), 100);
         for (name, outcome) in names.iter().zip(outcomes) {
@@ -46,7 +47,7 @@ async fn it_takes_more_round_trips_only_on_a_cluster() {
         while charge(&meter, "heavy", 1).await.is_ok() {}
         let assert_refused_by = async |name, ops, limit| {
             assert_eq!(
-                charge(&meter, name, ops).await.err().as_ref().and_then(|it| it.limit()),
+                charge(&meter, name, ops).await.err().as_ref().and_then(|refusal| refusal.limit()),
                 limit
             );
         };

@@ -2,6 +2,7 @@
 
 use std::{fs, process::Command};
 
+use didbot_serve::write_meter::WriteMeter;
 use futures_util::future::join_all;
 use tempfile::TempDir;
 
@@ -127,4 +128,65 @@ async fn a_node_that_announces_an_address_needs_a_certificate_for_it_or_for_the_
     nodes[2]
         .run::<()>(&format!("CONFIG SET tls-cert-file {dir}/name.pem tls-key-file {dir}/name.key"));
     until("every node serves", async || admitted().await == 30).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server and openssl"]
+async fn a_server_that_asks_for_a_client_certificate_gets_the_one_that_is_in_the_file_now() {
+    let (temporary, upstream, port) =
+        (TempDir::new().unwrap(), stand_in(echo()).await, free_port());
+    let dir = temporary.path().display();
+    for name in ["server", "client", "renewed"] {
+        make_certificate(&temporary, name, "IP:127.0.0.1");
+    }
+    let options = format!(
+        "--tls-port {port} --tls-ca-cert-file {dir}/renewed.pem \
+         --tls-cert-file {dir}/server.pem --tls-key-file {dir}/server.key"
+    );
+    let _redis = Redis::start_with(REDIS, &options);
+    let config = format!(
+        "[store]
+         url = 'rediss://127.0.0.1:{port}'
+         tls_cert_file = '{dir}/client.pem'
+         tls_key_file = '{dir}/client.key'
+         timeout = '20s'
+         on_failure = 'refuse'"
+    );
+    let mut command = Program::command();
+    command.env("SSL_CERT_FILE", format!("{dir}/server.pem"));
+    let proxy = Program::serve_with(command, &config, &upstream);
+    let write = async || post(&proxy, CREATE, ALICE).send().await.unwrap().status();
+    assert_eq!(write().await, 503);
+    for kind in ["pem", "key"] {
+        fs::rename(format!("{dir}/renewed.{kind}"), format!("{dir}/client.{kind}")).unwrap();
+    }
+    until("it is admitted", async || write().await == 200).await;
+}
+
+#[test]
+#[ignore = "needs openssl"]
+fn a_client_certificate_that_cannot_work_stops_the_start() {
+    let temporary = TempDir::new().unwrap();
+    let dir = temporary.path().display();
+    for name in ["ours", "other"] {
+        make_certificate(&temporary, name, "IP:127.0.0.1");
+    }
+    let port = free_port();
+    let start = |scheme, certificate, key| {
+        let config = format!(
+            "store = {{ url = '{scheme}://127.0.0.1:{port}', \
+             tls_cert_file = '{dir}/{certificate}', tls_key_file = '{dir}/{key}' }}"
+        );
+        config.parse().and_then(|config| WriteMeter::new(&config))
+    };
+    for (scheme, certificate, key, cause) in [
+        ("redis", "ours.pem", "ours.key", "rediss://"),
+        ("rediss", "absent.pem", "ours.key", "cannot read tls_cert_file"),
+        ("rediss", "ours.pem", "ours.pem", "tls_key_file"),
+        ("rediss", "ours.pem", "other.key", "does not go with"),
+    ] {
+        let error = start(scheme, certificate, key).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    start("rediss", "ours.pem", "ours.key").unwrap();
 }

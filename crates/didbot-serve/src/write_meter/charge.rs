@@ -14,8 +14,15 @@ use super::{account::Account, refusal::Cause, table::Key};
 #[derive(Clone, Copy)]
 pub(super) enum Identity<'a> {
     Account(&'a str),
-    /// An IPv4 address, or the first of an IPv6 prefix.
-    Address(IpAddr),
+    /// An IPv4 address, or the first of an IPv6 prefix. A store remembers at most `max` of them.
+    Address {
+        address: IpAddr,
+        #[cfg_attr(
+            not(feature = "redis"),
+            expect(dead_code, reason = "memory needs only the key")
+        )]
+        max: usize,
+    },
     /// The addresses that came when `addresses.max` were remembered already.
     FurtherAddresses,
 }
@@ -26,8 +33,12 @@ impl<'a> Identity<'a> {
     pub(super) fn bytes(self) -> Cow<'a, [u8]> {
         match self {
             Self::Account(text) => text.as_bytes().into(),
-            Self::Address(IpAddr::V4(address)) => [&[255][..], &address.octets()].concat().into(),
-            Self::Address(IpAddr::V6(address)) => [&[255][..], &address.octets()].concat().into(),
+            Self::Address { address: IpAddr::V4(address), .. } => {
+                [&[255][..], &address.octets()].concat().into()
+            }
+            Self::Address { address: IpAddr::V6(address), .. } => {
+                [&[255][..], &address.octets()].concat().into()
+            }
             Self::FurtherAddresses => [255][..].into(),
         }
     }

@@ -205,12 +205,13 @@ impl Decider {
         addresses: &AddressesSection,
         address: IpAddr,
     ) -> (Identity<'static>, Key) {
-        let identity = Identity::Address(addresses.payer(address));
+        let identity = Identity::Address { address: addresses.payer(address), max: addresses.max };
         let key = self.secret.payer(&identity.bytes()).of_address();
         if self.store.has_room_for_address(key, addresses.max) {
             return (identity, key);
         }
-        (Identity::FurtherAddresses, self.secret.payer(&Identity::FurtherAddresses.bytes()))
+        // A remote store has room of its own, so it is still told the address.
+        (identity, self.secret.payer(&Identity::FurtherAddresses.bytes()))
     }
 
     /// Reports a decision to the hook, the log and the metrics. In shadow mode a refusal then

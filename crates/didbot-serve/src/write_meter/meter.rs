@@ -147,7 +147,9 @@ impl WriteMeter {
     /// ```
     ///
     /// It is never refused, and takes no bucket below empty. It spends nothing of `[calls]`, and the
-    /// hook and the metrics do not hear of it. With `[store]` it does nothing.
+    /// hook and the metrics do not hear of it. With `[store]` it charges the memory that stands in
+    /// for it. After the next live call, a limit that has more left in the store is lowered to match.
+    /// With `on_failure = "refuse"` it does nothing.
     pub fn restore(&self, account: &Account, call: &Call) -> Permit {
         self.0.restore(account, call, None)
     }

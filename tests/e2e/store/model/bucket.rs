@@ -8,7 +8,7 @@ pub fn exact(number: u64) -> BigRational {
     BigRational::from_integer(number.into())
 }
 
-fn whole(number: BigRational) -> u64 {
+pub fn whole(number: BigRational) -> u64 {
     number.max(exact(0)).to_integer().try_into().unwrap_or(u64::MAX)
 }
 
@@ -86,31 +86,55 @@ impl Bucket {
 
 /// What an account took from a shared bucket, in 256ths, as of some time.
 #[derive(Clone, Copy, Default)]
-pub struct Usage(pub u64, pub u64);
+pub struct Usage {
+    pub lasting: u64,
+    pub recent: u64,
+    pub at: u64,
+}
+
+/// Half-lives in steps: of recent usage, of lasting usage, and of that beyond a quarter of the burst.
+pub const RECENT: u64 = 1_024;
+const LASTING: u64 = 360 * RECENT;
+pub const SURPLUS: u64 = 45 * RECENT;
 
 impl Bucket {
     fn fill(&self) -> u64 {
-        whole((&self.burst / &self.per_micro).ceil())
+        let Figures::Bucket { rate, period, burst } = self.figures else { unreachable!() };
+        (u128::from(burst) * u128::from(period)).div_ceil(rate.into()) as u64
+    }
+
+    fn step(&self) -> u64 {
+        (self.fill() / (120 * RECENT)).clamp(1, 1 << 28)
     }
 
     /// How often usage has decayed between two times.
     pub fn steps(&self, from: u64, to: u64) -> u64 {
-        let step = (self.fill() * 3 / 8).max(1);
-        to / step - from / step
+        to / self.step() - from / self.step()
     }
 
-    pub fn decayed(&self, Usage(parts, at): Usage, now: u64) -> u64 {
-        let quarter = whole(self.burst.clone()) * 64;
-        let decay = |parts: u64, _| {
-            let beyond = parts.saturating_sub(quarter);
-            Some((parts * 11 / 12).min(parts - beyond.div_ceil(2))).filter(|it| *it >= 128)
+    pub fn decayed(&self, Usage { lasting, recent, at }: Usage, now: u64) -> Usage {
+        let halvings = (now - at) / (LASTING * self.step());
+        if lasting >> halvings.min(63) < 128 {
+            return Usage { lasting: 0, recent: 0, at: now };
+        }
+        let steps = self.steps(at, now);
+        let halved = |parts: u64, half_life: u64| {
+            let parts = u128::from(parts >> (steps / half_life).min(63));
+            let left = parts * u128::from(2 * half_life - steps % half_life);
+            left.div_ceil(u128::from(2 * half_life)) as u64
         };
-        (0..self.steps(at, now)).try_fold(parts, decay).unwrap_or(0)
+        let quarter = self.figures.size() * 64;
+        let lasting = halved(lasting, LASTING)
+            .min(quarter + halved(lasting.saturating_sub(quarter), SURPLUS));
+        Usage { lasting, recent: halved(recent, RECENT), at: now }
     }
 
     fn reserve(&self, usage: Usage, now: u64) -> u64 {
-        let used = exact(self.decayed(usage, now)) / exact(256);
-        whole(&self.burst * &used / (&used + &self.burst))
+        let Usage { lasting, recent, .. } = self.decayed(usage, now);
+        let [lasting, recent, burst] = [lasting, recent, self.figures.size() * 256].map(u128::from);
+        let (lasting, pace) = (lasting.min(burst / 6), (100 * recent).min(5 * burst));
+        let weight = lasting + lasting * lasting / (burst / 6) * pace / burst;
+        (burst / 256 * weight / (weight + burst)) as u64
     }
 
     pub fn share(&self, usage: Usage, now: u64) -> u64 {

@@ -26,7 +26,9 @@ impl Calls {
 
     pub fn enter(&mut self, rules: &Rules, line: Option<u8>, now: u64) -> Waits {
         let in_flight = |line| {
-            rules.in_flight.map_or(0, |_| self.in_flight.iter().filter(|it| **it == line).count())
+            rules
+                .in_flight
+                .map_or(0, |_| self.in_flight.iter().filter(|other| **other == line).count())
         };
         let idle_in = |line| match in_flight(line) {
             0 => self.buckets.get(&line).map_or(0, |calls| calls.time_to(now, calls.burst.clone())),
@@ -47,7 +49,7 @@ impl Calls {
 
 /// How long until `value` fits among the scope values that are not idle yet.
 pub fn scopes_wait(rules: &Rules, value: Option<u8>, idle_in: impl Fn(Option<u8>) -> u64) -> u64 {
-    let in_use = Vec::from_iter((0..3).map(Some).filter(|it| idle_in(*it) > 0));
+    let in_use = Vec::from_iter((0..3).map(Some).filter(|value| idle_in(*value) > 0));
     let fits = value.is_none() || in_use.contains(&value) || in_use.len() < rules.max_scopes;
     if fits { 0 } else { in_use.into_iter().map(idle_in).min().unwrap() }
 }

@@ -11,7 +11,9 @@ use std::{
     time::Duration,
 };
 
-use didbot_serve::write_meter::{Account, Call, ManualClock, Permit, Spent, WriteMeter};
+use didbot_serve::write_meter::{
+    Account, Call, ManualClock, Permit, RefusalKind, Spent, WriteMeter, config::PlanSection,
+};
 
 pub use self::scenario::scenarios;
 use self::{
@@ -20,11 +22,12 @@ use self::{
 };
 use crate::harness::app::{account, meter, ms};
 
-/// Every limit that a scenario can have.
-pub const LIMITS: [&str; 13] = [
+/// Every limit that a scenario can have, and any that is closed.
+pub const LIMITS: [&str; 14] = [
     "bytes",
     "calls",
     "channel",
+    "closed",
     "edits",
     "follows",
     "host_bytes",
@@ -44,6 +47,7 @@ struct Trace {
     meter: WriteMeter,
     clock: ManualClock,
     model: Model,
+    figures_from_code: PlanSection,
     /// Each permit with its call's number in the model.
     held: Vec<(Permit, usize)>,
     refused_by: BTreeSet<String>,
@@ -56,7 +60,11 @@ impl Trace {
 
     fn account(&self, index: usize) -> Account {
         let account = account(ACCOUNTS[index]);
-        if self.model.plans[index] == 1 { account.with_plan("other") } else { account }
+        match self.model.plans[index] {
+            0 => account,
+            1 => account.with_plan("other"),
+            _ => account.with_plan("other").with_limits(self.figures_from_code.clone()),
+        }
     }
 
     /// The error is the wait, or `None` if a limit whose wait is only a hint had a part in it.
@@ -65,7 +73,9 @@ impl Trace {
         let real = self.meter.charge(&self.account(attempt.account), &attempt.call()).await;
         match (real, self.model.charge(attempt, now)) {
             (Ok(permit), Ok(number)) => self.held.push((permit, number)),
-            (Err(refusal), Err(Refused::Never(limit))) => {
+            (Err(refusal), Err(Refused::Never { limit, is_closed })) => {
+                assert_eq!(refusal.kind() == RefusalKind::Forbidden, is_closed, "{refusal}");
+                self.refused_by.extend(is_closed.then(|| "closed".into()));
                 assert_eq!((refusal.limit(), refusal.wait()), (Some(limit), None));
                 return Err(None);
             }
@@ -106,24 +116,31 @@ impl Trace {
                 }
             }
             Step::Advance { micros } => self.clock.advance(Duration::from_micros(micros)),
-            Step::Refund(pick) | Step::Settle(pick, _) | Step::Finish(pick) => {
+            Step::Refund(pick) | Step::Settle(pick, ..) | Step::Finish(pick, _) => {
                 let Some(pick) = pick.checked_rem(self.held.len()) else { return };
                 let ((permit, number), now) =
                     (self.held.remove(self.held.len() - 1 - pick), self.now());
                 match *step {
                     Step::Refund(_) => {
                         permit.refund().await;
-                        self.model.settle(number, None, now);
+                        self.model.settle(number, None, None, now);
                     }
-                    Step::Settle(_, spent @ [ops, bytes]) => {
+                    Step::Settle(_, spent @ [ops, bytes], outcome) => {
                         let ops = Spent::ops(ops.map_or(-1, i128::from));
-                        permit.settle(bytes.map_or(ops, |bytes| ops.with_bytes(bytes))).await;
-                        self.model.settle(number, Some(spent), now);
+                        let both = bytes.map_or(ops, |bytes| ops.with_bytes(bytes));
+                        permit
+                            .settle(outcome.map_or(both, |outcome| both.with_outcome(outcome)))
+                            .await;
+                        self.model.settle(number, Some(spent), outcome, now);
+                    }
+                    Step::Finish(_, Some(outcome)) => {
+                        permit.finish(outcome).await;
+                        self.model.settle(number, Some([None; 2]), Some(outcome), now);
                     }
                     _ => self.model.finish(number),
                 }
             }
-            Step::SwitchPlan(account) => self.model.plans[account] ^= 1,
+            Step::SwitchPlan(account, plan) => self.model.plans[account] = plan,
             Step::Reset(account) => {
                 assert!(self.meter.reset(&self.account(account)).await);
                 self.model.reset(account);
@@ -142,18 +159,27 @@ impl Trace {
 pub async fn assert_follows_model(scenario: &Scenario, more_config: &str) -> BTreeSet<String> {
     let (meter, clock) = meter(&(scenario.rules.toml() + more_config));
     let model = Model::new(&scenario.rules);
-    let mut trace = Trace { meter, clock, model, held: Vec::new(), refused_by: BTreeSet::new() };
+    let figures_from_code = scenario.rules.figures_from_code();
+    let mut trace = Trace {
+        meter,
+        clock,
+        model,
+        figures_from_code,
+        held: Vec::new(),
+        refused_by: BTreeSet::new(),
+    };
     for (number, step) in scenario.steps.iter().enumerate() {
         trace.step(step).await;
         // Asking moves an account to its plan's figures, so it must not always come first.
-        if matches!(step, Step::SwitchPlan(_)) && number % 2 == 0 {
+        if matches!(step, Step::SwitchPlan(..)) && number % 2 == 0 {
             continue;
         }
         for account in 0..ACCOUNTS.len() {
             let budget = trace.meter.budget(&trace.account(account)).await;
             let built_in = [("ops", budget.ops()), ("bytes", budget.bytes())].into_iter();
-            let built_in = built_in.filter_map(|(name, it)| Some((name, it?.remaining()?)));
-            let named = budget.named_limits().filter_map(|it| Some((it.name(), it.remaining()?)));
+            let built_in = built_in.filter_map(|(name, bucket)| Some((name, bucket?.remaining()?)));
+            let named =
+                budget.named_limits().filter_map(|limit| Some((limit.name(), limit.remaining()?)));
             let (told, now) = (BTreeMap::from_iter(built_in.chain(named)), trace.now());
             assert_eq!(told, trace.model.remaining(account, now), "step {number} of {scenario:?}");
         }

@@ -1,5 +1,6 @@
 //! Random configs.
 
+use didbot_serve::write_meter::config::PlanSection;
 use proptest::{option, prelude::*, prop_oneof, sample::select};
 
 pub const SECOND: u64 = 1_000_000;
@@ -24,8 +25,9 @@ pub struct Limit {
     /// Empty for every route.
     pub routes: &'static [&'static str],
     pub per: Per,
-    /// By default, and on the plan `other`.
-    pub figures: [Figures; 2],
+    /// By default, on the plan `other`, and on that plan with the figures from code.
+    pub figures: [Figures; 3],
+    pub counts: Counts,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,6 +37,13 @@ pub enum Unit {
     Bytes,
     /// With the weight of `edit`.
     Calls(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Counts {
+    All,
+    Successes,
+    Failures,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,6 +65,22 @@ impl Figures {
         size
     }
 
+    fn closed(self) -> Self {
+        match self {
+            Self::Bucket { rate, period, .. } => Self::Bucket { rate, period, burst: 0 },
+            Self::Window { period, .. } => Self::Window { limit: 0, period },
+        }
+    }
+
+    /// Whether it refills within a century, and slowly enough.
+    fn is_exact_in_doubles(self) -> bool {
+        matches!(self, Self::Bucket { rate, burst, .. } if burst / 10_000 < rate && rate <= 1 << 52)
+    }
+
+    fn table(self) -> &'static str {
+        if matches!(self, Self::Bucket { .. }) { "buckets" } else { "windows" }
+    }
+
     fn toml(self, name: &str) -> String {
         match self {
             Self::Bucket { rate, burst, .. } if ["ops", "bytes"].contains(&name) => {
@@ -75,15 +100,12 @@ impl Figures {
 impl Rules {
     pub fn toml(&self) -> String {
         let Self { limits, max_scopes, .. } = self;
-        let writes = |plan: usize| {
-            [0, 1].map(|at| limits[at].figures[plan].toml(limits[at].name)).join(", ")
-        };
+        let writes = [0, 1].map(|at| limits[at].figures[0].toml(limits[at].name)).join(", ");
         let mut toml = format!(
-            "writes = {{ {} }}
+            "writes = {{ {writes} }}
              limits = {{ max_batch_writes = 1, max_body_bytes = {}, max_scopes = {max_scopes} }}
              routes = {{ send = {{}}, edit = {{}} }}
              accounts.exempt.exempt = true\n",
-            writes(0),
             limits[1].figures[0].size(),
         );
         if let Some((rate, burst)) = self.calls {
@@ -95,28 +117,36 @@ impl Rules {
         if self.calls.is_some() || self.in_flight.is_some() {
             toml += "calls.scope = 'line'\n";
         }
-        let mut plan = writes(1);
-        for limit @ Limit { name, figures: [default, planned], .. } in &limits[2..] {
-            let table =
-                if matches!(default, Figures::Bucket { .. }) { "buckets" } else { "windows" };
-            toml += &format!("{table}.{name} = {{ {}, {} }}\n", default.toml(name), limit.counts());
-            if planned != default {
-                plan += &format!(", {table}.{name} = {{ {} }}", planned.toml(name));
-            }
+        for limit @ Limit { name, figures: [default, ..], .. } in &limits[2..] {
+            let (table, figures) = (default.table(), default.toml(name));
+            toml += &format!("{table}.{name} = {{ {figures}, {} }}\n", limit.keys());
         }
-        toml + &format!("plans.other = {{ {plan} }}\n")
+        toml + &format!("plans.other = {}\n", self.changes(1))
     }
 
-    /// Whether Redis keeps it exact, which it does while a bucket can refill in a century.
+    /// What the host's code changes of the plan `other`.
+    pub fn figures_from_code(&self) -> PlanSection {
+        self.changes(2).parse::<toml::Value>().unwrap().try_into().unwrap()
+    }
+
+    /// An inline table of the figures that differ from those before them.
+    fn changes(&self, plan: usize) -> String {
+        let changed =
+            self.limits.iter().filter(|limit| limit.figures[plan] != limit.figures[plan - 1]);
+        let keys = changed.map(|&Limit { name, figures, .. }| match (name, figures[plan]) {
+            ("ops" | "bytes", figures) => figures.toml(name),
+            (_, figures) => format!("{}.{name} = {{ {} }}", figures.table(), figures.toml(name)),
+        });
+        format!("{{ {} }}", Vec::from_iter(keys).join(", "))
+    }
+
     pub fn fits_redis(&self) -> bool {
-        self.limits[..2].iter().flat_map(|limit| limit.figures).all(|figures| {
-            matches!(figures, Figures::Bucket { rate, burst, .. } if burst / 10_000 < rate && rate <= 1 << 52)
-        })
+        self.limits[..2].iter().flat_map(|limit| limit.figures).all(Figures::is_exact_in_doubles)
     }
 }
 
 impl Limit {
-    fn counts(&self) -> String {
+    fn keys(&self) -> String {
         let unit = match self.unit {
             Unit::Ops => "unit = 'ops'".into(),
             Unit::Follows => format!("collections = ['{FOLLOW}']"),
@@ -133,7 +163,8 @@ impl Limit {
         } else {
             format!(", routes = {:?}", self.routes)
         };
-        format!("{unit}{per}{routes}")
+        let counts = format!("{:?}", self.counts).to_lowercase();
+        format!("{unit}{per}{routes}, counts = '{counts}'")
     }
 }
 
@@ -141,15 +172,22 @@ pub fn rules(max_ops: u64, max_bytes: u64) -> impl Strategy<Value = Rules> {
     let built_in = |name, unit, max: u64| {
         let rate = prop_oneof![select(vec![1, 7, 3_600, max]), 600..100_000_u64, 1..=max];
         let burst = prop_oneof![4 => 1..12_u64, 1 => Just(max), 1 => 1..=max];
-        (rate, burst, any::<[bool; 2]>()).prop_map(move |(rate, burst, [is_faster, is_larger])| {
-            let other = |it: u64, is_more| match (is_more || it == 1) && it < max {
-                true => it.saturating_mul(3).min(max),
-                false => it.div_ceil(3),
+        let choices = (rate, burst, any::<[bool; 2]>(), 0..8_u8);
+        choices.prop_map(move |(rate, burst, [is_faster, is_larger], choice)| {
+            let other = |figure: u64, is_more| match (is_more || figure == 1) && figure < max {
+                true => figure.saturating_mul(3).min(max),
+                false => figure.div_ceil(3),
             };
-            let figures = [(rate, burst), (other(rate, is_faster), other(burst, is_larger))];
-            let figures =
-                figures.map(|(rate, burst)| Figures::Bucket { rate, period: HOUR, burst });
-            Limit { name, unit, routes: &[], per: Per::Account, figures }
+            let bucket = |rate, burst| Figures::Bucket { rate, period: HOUR, burst };
+            let planned = bucket(other(rate, is_faster), other(burst, is_larger));
+            let own = bucket(rate.min(50_000) + 1, burst.min(20) + 1);
+            let own = match choice {
+                0 => own.closed(),
+                1..4 => own,
+                _ => planned,
+            };
+            let (figures, counts) = ([bucket(rate, burst), planned, own], Counts::All);
+            Limit { name, unit, routes: &[], per: Per::Account, figures, counts }
         })
     };
     const BOTH: &[&str] = &["send", "edit"];
@@ -182,21 +220,30 @@ fn limit(
     per: Per,
     figures: BoxedStrategy<Figures>,
 ) -> BoxedStrategy<Option<Limit>> {
-    let limit = (figures.clone(), option::of(figures)).prop_map(move |(default, planned)| {
-        let mut planned = planned.filter(|_| per != Per::Host).unwrap_or(default);
-        if let (Figures::Window { period, .. }, Figures::Window { limit, .. }) = (default, planned)
-        {
-            planned = Figures::Window { limit, period };
-        }
-        Limit { name, unit, routes, per, figures: [default, planned] }
+    let change = || option::of((figures.clone(), prop::bool::weighted(0.15)));
+    let counts = select(vec![Counts::All, Counts::Successes, Counts::Failures]);
+    let choices = (figures.clone(), change(), change(), counts);
+    let limit = choices.prop_map(move |(default, planned, own, counts)| {
+        let changed = |before: Figures, change: Option<(Figures, bool)>| match (before, change) {
+            _ if per == Per::Host => before,
+            (_, None) => before,
+            (_, Some((_, true))) => before.closed(),
+            (Figures::Window { period, .. }, Some((after, _))) => {
+                Figures::Window { limit: after.size(), period }
+            }
+            (_, Some((after, _))) => after,
+        };
+        let planned = changed(default, planned);
+        let figures = [default, planned, changed(planned, own)];
+        Limit { name, unit, routes, per, figures, counts }
     });
     option::weighted(0.35, limit).boxed()
 }
 
 fn bucket(least_burst: u64) -> BoxedStrategy<Figures> {
     // Odd rates, so that none by the day equals one by the hour.
-    let small = ((3..20_000_u64).prop_map(|it| it | 1), least_burst..12);
-    let large = ((1..64_u64).prop_map(|it| it << 33 | 1), 1 << 31..=1_u64 << 40);
+    let small = ((3..20_000_u64).prop_map(|rate| rate | 1), least_burst..12);
+    let large = ((1..64_u64).prop_map(|rate| rate << 33 | 1), 1 << 31..=1_u64 << 40);
     let figures = (prop_oneof![5 => small, 1 => large], select(vec![HOUR, 24 * HOUR]));
     figures.prop_map(|((rate, burst), period)| Figures::Bucket { rate, period, burst }).boxed()
 }

@@ -1,6 +1,6 @@
 //! Random things to do under a random config.
 
-use didbot_serve::write_meter::Call;
+use didbot_serve::write_meter::{Call, Outcome};
 use proptest::{
     option, prelude::*, prop_oneof, sample::select, strategy::ValueTree, test_runner::TestRunner,
 };
@@ -30,10 +30,11 @@ pub enum Step {
     /// These pick among the permits that are held.
     Refund(usize),
     /// With the ops and the bytes, if they are named.
-    Settle(usize, [Option<u64>; 2]),
-    Finish(usize),
-    /// These pick an account.
-    SwitchPlan(usize),
+    Settle(usize, [Option<u64>; 2], Option<Outcome>),
+    /// With no outcome, the permit is dropped.
+    Finish(usize, Option<Outcome>),
+    /// These pick an account. This also picks among the figures of each limit.
+    SwitchPlan(usize, usize),
     Reset(usize),
     /// Other accounts call, so that idle entries are dropped.
     Bystanders,
@@ -65,8 +66,9 @@ pub fn scenarios(count: usize, max_ops: u64, max_bytes: u64) -> Vec<Scenario> {
     // Half of them never settle, reset or change a plan, so that the plain bound applies.
     let strategy = (rules(max_ops, max_bytes), any::<bool>()).prop_flat_map(|(rules, is_plain)| {
         let steps = prop::collection::vec(step(&rules), 1..80).prop_map(move |mut steps| {
-            let is_rare =
-                |it: &Step| matches!(it, Step::Settle(..) | Step::SwitchPlan(_) | Step::Reset(_));
+            let is_rare = |step: &Step| {
+                matches!(step, Step::Settle(..) | Step::SwitchPlan(..) | Step::Reset(_))
+            };
             steps.retain(|step| !(is_plain && is_rare(step)));
             steps
         });
@@ -94,13 +96,14 @@ fn step(rules: &Rules) -> impl Strategy<Value = Step> + use<> {
     let micros =
         prop_oneof![0..2_000_u64, 0..1_500_000_u64, 0..20_000_000_u64, 0..8_000_000_000_u64];
     let spent = || option::of(prop_oneof![6 => 0..3_u64, 6 => 0..30_u64, 1 => Just(1 << 44)]);
+    let outcome = || option::of(select(vec![Outcome::Success, Outcome::Failure]));
     prop_oneof![
         24 => (attempt, option::of(0..=1_u64)).prop_map(|(attempt, retry)| Step::Charge { attempt, retry }),
         6 => micros.prop_map(|micros| Step::Advance { micros }),
         7 => (0..8_usize).prop_map(Step::Refund),
-        5 => (0..8_usize, [spent(), spent()]).prop_map(|(pick, spent)| Step::Settle(pick, spent)),
-        2 => (0..8_usize).prop_map(Step::Finish),
-        2 => account().prop_map(Step::SwitchPlan),
+        5 => (0..8_usize, [spent(), spent()], outcome()).prop_map(|(pick, spent, outcome)| Step::Settle(pick, spent, outcome)),
+        4 => (0..8_usize, outcome()).prop_map(|(pick, outcome)| Step::Finish(pick, outcome)),
+        3 => (account(), 0..3_usize).prop_map(|(account, plan)| Step::SwitchPlan(account, plan)),
         1 => account().prop_map(Step::Reset),
         1 => Just(Step::Bystanders),
     ]

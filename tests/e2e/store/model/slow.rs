@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use didbot_serve::write_meter::Outcome;
 use num_rational::BigRational;
 
 use super::{
-    bucket::{Bucket, Usage, exact},
+    bucket::{Bucket, RECENT, SURPLUS, Usage, exact, whole},
     calls::{Calls, Waits, scopes_wait},
-    rules::{Figures, Per, Rules, Unit},
+    rules::{Counts, Figures, Per, Rules, Unit},
     scenario::{Attempt, EXEMPT},
 };
 
@@ -36,12 +37,12 @@ struct Spending {
 #[derive(Debug)]
 pub enum Refused {
     Later(Waits),
-    Never(&'static str),
+    Never { limit: &'static str, is_closed: bool },
 }
 
 pub struct Model {
     rules: Rules,
-    /// For each account, 1 if it is on the other plan.
+    /// For each account, which of each limit's figures it has.
     pub plans: [usize; 3],
     calls: [Calls; 3],
     buckets: BTreeMap<Counter, Bucket>,
@@ -84,8 +85,8 @@ impl Model {
             self.unbound.insert(counter);
             self.spendings
                 .iter_mut()
-                .filter(|it| it.counter == counter)
-                .for_each(|it| it.deficit = exact(0));
+                .filter(|spending| spending.counter == counter)
+                .for_each(|spending| spending.deficit = exact(0));
         }
         bucket
     }
@@ -97,8 +98,8 @@ impl Model {
     fn in_window(&self, counter: Counter, at: u64) -> u64 {
         self.spendings
             .iter()
-            .filter(|it| it.counter == counter && it.expiry > at)
-            .map(|it| it.amount)
+            .filter(|spending| spending.counter == counter && spending.expiry > at)
+            .map(|spending| spending.amount)
             .sum()
     }
 
@@ -125,7 +126,7 @@ impl Model {
             let rule = &self.rules.limits[limit];
             let amount = match rule.unit {
                 Unit::Ops => attempt.cost[0],
-                Unit::Follows => Some(attempt.follows).filter(|it| *it > 0)?,
+                Unit::Follows => Some(attempt.follows).filter(|follows| *follows > 0)?,
                 Unit::Bytes => attempt.cost[1],
                 Unit::Calls(weight) if attempt.route == "edit" => weight,
                 Unit::Calls(_) => 1,
@@ -144,8 +145,12 @@ impl Model {
             EXEMPT => Vec::new(),
             _ => self.calls[account].enter(&self.rules, attempt.line, now),
         };
-        if let Some((counter, ..)) = charges.iter().find(|(_, it, amount)| *amount > it.size()) {
-            return Err(Refused::Never(self.rules.limits[counter.limit].name));
+        let too_large = charges.iter().filter(|(_, figures, amount)| *amount > figures.size());
+        if let Some((counter, figures, _)) =
+            too_large.min_by_key(|(_, figures, _)| figures.size() > 0)
+        {
+            let limit = self.rules.limits[counter.limit].name;
+            return Err(Refused::Never { limit, is_closed: figures.size() == 0 });
         }
         for &(counter, figures, amount) in &charges {
             waits.push((
@@ -181,7 +186,8 @@ impl Model {
         let usage = self.usage(counter.limit, account);
         match figures {
             Figures::Window { limit, .. } => {
-                let moments = self.spendings.iter().map(|it| it.expiry.max(now)).chain([now]);
+                let moments =
+                    self.spendings.iter().map(|spending| spending.expiry.max(now)).chain([now]);
                 moments.filter(|at| self.in_window(counter, *at) + amount <= limit).min().unwrap()
                     - now
             }
@@ -195,9 +201,16 @@ impl Model {
     fn idle_at(&self, account: usize, channel: Option<u8>) -> u64 {
         let is_its =
             |counter: &Counter| (counter.account, counter.channel) == (Some(account), channel);
-        let windows = self.spendings.iter().filter(|it| is_its(&it.counter) && it.amount > 0);
+        let windows = self
+            .spendings
+            .iter()
+            .filter(|spending| is_its(&spending.counter) && spending.amount > 0);
         let buckets = self.buckets.iter().filter(|(counter, _)| is_its(counter));
-        windows.map(|it| it.expiry).chain(buckets.map(|(_, it)| it.idle_at)).max().unwrap_or(0)
+        windows
+            .map(|spending| spending.expiry)
+            .chain(buckets.map(|(_, bucket)| bucket.idle_at))
+            .max()
+            .unwrap_or(0)
     }
 
     fn spend(&mut self, call: usize, counter: Counter, figures: Figures, amount: u64, now: u64) {
@@ -209,49 +222,75 @@ impl Model {
             let bucket = self.bucket(counter, figures, now);
             bucket.overdraw(now, amount, counter.account.is_none());
             deficit = &bucket.burst - bucket.level(now);
-            self.change_usage(call, counter, now, |parts, _| parts + amount * 256);
+            if amount > 0 {
+                self.change_usage(call, counter, now, |parts, _, _| parts + amount * 256);
+            }
         }
         self.spendings.push(Spending { call, counter, figures, at: now, amount, deficit, expiry });
     }
 
+    /// `change` gets each count with its shortest half-life.
     fn change_usage(
         &mut self,
         call: usize,
         counter: Counter,
         now: u64,
-        change: impl Fn(u64, &Bucket) -> u64,
+        change: impl Fn(u64, u64, &Bucket) -> u64,
     ) {
         if counter.account.is_none() {
             let (bucket, account) = (&self.buckets[&counter], self.admitted[call].account);
-            let parts = change(bucket.decayed(self.usage(counter.limit, account), now), bucket);
-            self.usage.insert((counter.limit, account), Usage(parts.min(1 << 49), now));
+            let usage = bucket.decayed(self.usage(counter.limit, account), now);
+            let [lasting, recent] = [(usage.lasting, SURPLUS), (usage.recent, RECENT)]
+                .map(|(parts, half_life)| change(parts, half_life, bucket).min(1 << 49));
+            self.usage.insert((counter.limit, account), Usage { lasting, recent, at: now });
         }
     }
 
     pub fn finish(&mut self, call: usize) {
         let Attempt { account, line, .. } = self.admitted[call];
         let in_flight = &mut self.calls[account].in_flight;
-        in_flight.remove(in_flight.iter().position(|it| *it == line).unwrap());
+        in_flight.remove(in_flight.iter().position(|other| *other == line).unwrap());
     }
 
     /// With no `spent`, it is a refund.
-    pub fn settle(&mut self, call: usize, spent: Option<[Option<u64>; 2]>, now: u64) {
+    pub fn settle(
+        &mut self,
+        call: usize,
+        spent: Option<[Option<u64>; 2]>,
+        outcome: Option<Outcome>,
+        now: u64,
+    ) {
         let attempt = self.admitted[call].clone();
         let mut changes = Vec::new();
-        for (index, it) in self.spendings.iter().enumerate().filter(|(_, it)| it.call == call) {
-            let (charged, actual) = match self.rules.limits[it.counter.limit].unit {
-                Unit::Ops => (attempt.cost[0], spent.map(|it| it[0])),
+        for (index, spending) in
+            self.spendings.iter().enumerate().filter(|(_, spending)| spending.call == call)
+        {
+            let rule = &self.rules.limits[spending.counter.limit];
+            let spent = match (rule.counts, outcome) {
+                (Counts::Successes, Some(Outcome::Failure))
+                | (Counts::Failures, Some(Outcome::Success)) => None,
+                _ => spent,
+            };
+            let (charged, actual) = match rule.unit {
+                Unit::Ops => (attempt.cost[0], spent.map(|[ops, _]| ops)),
                 Unit::Follows => {
-                    (attempt.follows, spent.map(|it| it[0].map(|it| it.min(attempt.follows))))
+                    (attempt.follows, spent.map(|[ops, _]| ops.map(|ops| ops.min(attempt.follows))))
                 }
-                Unit::Bytes => (attempt.cost[1], spent.map(|it| it[1])),
+                Unit::Bytes => (attempt.cost[1], spent.map(|[_, bytes]| bytes)),
                 Unit::Calls(weight) => {
                     (if attempt.route == "edit" { weight } else { 1 }, spent.map(|_| None))
                 }
             };
-            let most =
-                if it.counter.account.is_none() { charged + it.figures.size() } else { u64::MAX };
-            changes.push((index, charged, actual.map_or(0, |it| it.unwrap_or(charged).min(most))));
+            let most = if spending.counter.account.is_none() {
+                charged + spending.figures.size()
+            } else {
+                u64::MAX
+            };
+            changes.push((
+                index,
+                charged,
+                actual.map_or(0, |actual| actual.unwrap_or(charged).min(most)),
+            ));
         }
         if changes.iter().any(|(_, charged, actual)| charged != actual) {
             for (index, charged, actual) in changes {
@@ -274,11 +313,14 @@ impl Model {
             let refilled = &self.bucket(counter, figures, now).per_micro * exact(now - at);
             let back = (&self.spendings[index].deficit - refilled).clamp(exact(0), exact(amount));
             self.bucket(counter, figures, now).add(now, back.clone());
-            let later = self.spendings[index..].iter_mut().filter(|it| it.counter == counter);
-            later.for_each(|it| it.deficit -= &back);
+            let later =
+                self.spendings[index..].iter_mut().filter(|spending| spending.counter == counter);
+            later.for_each(|spending| spending.deficit -= &back);
             if amount > 0 {
-                self.change_usage(call, counter, now, |parts, bucket| {
-                    parts.saturating_sub((amount * 256) >> bucket.steps(at, now).min(63))
+                self.change_usage(call, counter, now, |parts, half_life, bucket| {
+                    let left =
+                        exact(half_life.saturating_sub(bucket.steps(at, now))) / exact(half_life);
+                    parts.saturating_sub(whole(exact(amount * 256) * left))
                 });
             }
         }
@@ -286,17 +328,21 @@ impl Model {
 
     pub fn reset(&mut self, account: usize) {
         self.buckets.retain(|counter, _| counter.account != Some(account));
-        for it in self.spendings.iter_mut().filter(|it| it.counter.account == Some(account)) {
-            (it.amount, it.deficit) = (0, exact(0));
+        for spending in
+            self.spendings.iter_mut().filter(|spending| spending.counter.account == Some(account))
+        {
+            (spending.amount, spending.deficit) = (0, exact(0));
         }
     }
 
     /// The first promise, checked apart from the rules above: the calls, net of refunds, would have
     /// fitted into a bucket on their own, and it would hold no less than this one does.
     pub fn assert_bound(&self, now: u64) {
-        for (counter, bucket) in self.buckets.iter().filter(|(it, _)| !self.unbound.contains(it)) {
+        for (counter, bucket) in
+            self.buckets.iter().filter(|(counter, _)| !self.unbound.contains(counter))
+        {
             let mut alone = Bucket::full(bucket.figures);
-            for spending in self.spendings.iter().filter(|it| it.counter == *counter) {
+            for spending in self.spendings.iter().filter(|spending| spending.counter == *counter) {
                 alone.add(spending.at, -exact(spending.amount));
                 assert!(
                     alone.level(spending.at) >= exact(0),

@@ -223,8 +223,7 @@ fn admits_all(rate: Rate, spends: &[Spend], accounts: usize) -> bool {
     let mut usages = vec![Usage::default(); accounts];
     spends.iter().all(|&Spend { at, amount, account, is_refunded }| {
         let usage = &mut usages[account as usize];
-        *usage = share.decayed(*usage, at);
-        let is_admitted = amount <= share.remaining(bucket.deficit(&rate, at), *usage);
+        let is_admitted = amount <= share.remaining(bucket.deficit(&rate, at), *usage, at);
         if is_admitted && !is_refunded {
             bucket.charge(&rate, at, amount);
             share.add(usage, amount, at);

@@ -12,7 +12,7 @@ pub(crate) enum Level {
         rate: Rate,
         deficit: u128,
     },
-    /// `usage` is that of the account that asks, as of `now`.
+    /// `usage` is that of the account that asks.
     Shared {
         share: Share,
         deficit: u128,
@@ -34,8 +34,20 @@ impl Level {
     pub(crate) fn remaining(&self) -> u64 {
         match *self {
             Self::Bucket { rate, deficit } => rate.remaining(deficit),
-            Self::Shared { share, deficit, usage, .. } => share.remaining(deficit, usage),
+            Self::Shared { share, deficit, usage, now } => share.remaining(deficit, usage, now),
             Self::Window { remaining, .. } => remaining,
+        }
+    }
+
+    /// What has been spent of it and has not come back, in whole tokens.
+    #[cfg(feature = "redis")]
+    pub(crate) fn spent(&self) -> u64 {
+        match *self {
+            Self::Bucket { rate, deficit }
+            | Self::Shared { share: Share { rate, .. }, deficit, .. } => {
+                deficit.div_ceil(rate.period.into()).try_into().unwrap_or(u64::MAX)
+            }
+            Self::Window { size, remaining, .. } => size - remaining,
         }
     }
 

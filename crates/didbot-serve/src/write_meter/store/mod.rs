@@ -41,8 +41,9 @@ impl Store {
         store_clock: Option<Clock>,
     ) -> Result<Self, ConfigError> {
         let memory = Arc::new(Memory::new(policy, secret, clock));
-        let remote =
-            section.map(|section| connect(section, memory.clone(), store_clock)).transpose()?;
+        let remote = section
+            .map(|section| connect(section, policy, memory.clone(), store_clock))
+            .transpose()?;
         Ok(Self { memory, remote })
     }
 
@@ -103,9 +104,12 @@ impl Store {
         }
     }
 
-    /// Spends `charges` in memory whether or not they fit. A remote store needs none of this.
+    /// Spends `charges` in memory whether or not they fit.
     pub(super) fn restore(&self, payer: &Payer<'_>, charges: &[Charge<'_>]) -> Option<Receipt> {
-        (!self.is_remote()).then(|| Receipt::Memory(self.memory.restore(payer, charges)))
+        match &self.remote {
+            Some(remote) => remote.restore(payer, charges),
+            None => Some(Receipt::Memory(self.memory.force(payer, charges, 1))),
+        }
     }
 
     /// Whether an address is remembered, or fewer than `max` are.
@@ -136,6 +140,7 @@ use self::redis::connect;
 #[cfg(not(feature = "redis"))]
 fn connect(
     _: &StoreSection,
+    _: &Policy,
     _: Arc<Memory>,
     _: Option<Clock>,
 ) -> Result<Box<dyn Remote>, ConfigError> {

@@ -32,6 +32,8 @@ pub(super) trait Remote: Send + Sync {
 
     fn reset<'a>(&'a self, payer: &'a Payer<'_>) -> BoxFuture<'a, bool>;
 
+    fn restore(&self, payer: &Payer<'_>, charges: &[Charge<'_>]) -> Option<Receipt>;
+
     fn is_up(&self) -> bool;
 }
 

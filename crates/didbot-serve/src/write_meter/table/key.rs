@@ -28,7 +28,7 @@ impl Key {
         Self(self.0, self.1 | Self::ADDRESS)
     }
 
-    pub(super) fn is_address(self) -> bool {
+    pub(crate) fn is_address(self) -> bool {
         self.1.get() & Self::ADDRESS != 0
     }
 

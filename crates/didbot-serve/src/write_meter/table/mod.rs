@@ -99,7 +99,7 @@ impl<E: Entry> Table<E> {
     }
 
     #[inline]
-    pub(super) fn sweep_if_due(&self, now: Micros) {
+    fn sweep_if_due(&self, now: Micros) {
         if now >= self.sweep_at.load(Relaxed) {
             self.sweep_next_part(now);
         }

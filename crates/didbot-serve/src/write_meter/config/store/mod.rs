@@ -81,6 +81,9 @@ impl StoreSection {
             }
             _ => findings.add("store", "set exactly one of `url` and `url_env`"),
         }
+        if self.tls_cert_file.is_some() != self.tls_key_file.is_some() {
+            findings.add("store", "set both of `tls_cert_file` and `tls_key_file`, or neither");
+        }
         // A brace would put every account into one slot of a cluster.
         if !is_word(&self.prefix, "_.:/-") {
             findings.add("store.prefix", "it is one or more of A-Z, a-z, 0-9 and `_.:/-`");

@@ -97,12 +97,7 @@ impl Open<'_, '_> {
             }
             (Counter::Usage { usage, .. }, Figures::Bucket(rate)) => {
                 let (share, state) = (Share::new(rate), self.step.shared_bucket(self.limit, rate));
-                Level::Shared {
-                    share,
-                    deficit: state.deficit(now),
-                    usage: share.decayed(*usage, now),
-                    now,
-                }
+                Level::Shared { share, deficit: state.deficit(now), usage: *usage, now }
             }
             (Counter::Window(log), Figures::Window { limit: size, period }) => Level::Window {
                 size,
@@ -120,10 +115,10 @@ impl Open<'_, '_> {
         self.spend(amount, |state, now| state.charge(now, amount))
     }
 
-    /// Spends `amount` whether or not it can pay, but takes no bucket below empty.
-    pub(super) fn restore(&mut self, amount: u64) -> Mark {
+    /// Spends `amount` whether or not it can pay, but leaves no bucket more than `bursts` short.
+    pub(super) fn force(&mut self, amount: u64, bursts: u128) -> Mark {
         self.spend(amount, |state, now| {
-            state.charge_up_to(now, amount, state.rate.scaled(state.rate.burst))
+            state.charge_up_to(now, amount, bursts * state.rate.scaled(state.rate.burst))
         })
     }
 
@@ -138,6 +133,39 @@ impl Open<'_, '_> {
             let debt = if is_shared { burst + rate.refilled(1) } else { rate.refilled(365 * DAY) };
             state.charge_up_to(now, amount, burst + debt)
         });
+    }
+
+    /// Spends whatever more has been spent at `level`, which is this counter's in another store.
+    #[cfg(feature = "redis")]
+    pub(super) fn raise(&mut self, level: Level) {
+        let now = self.step.now;
+        let raise = |state: &mut BucketState, deficit| {
+            if deficit > state.deficit(now) {
+                state.charge_up_to(now, level.spent(), deficit);
+            }
+        };
+        match (&mut *self.counter, level) {
+            (Counter::Bucket(state), Level::Bucket { deficit, .. }) => raise(state, deficit),
+            (Counter::Usage { .. }, Level::Bucket { rate, deficit }) => {
+                raise(self.step.shared_bucket(self.limit, rate), deficit);
+            }
+            (
+                Counter::Usage { usage, idle_at },
+                Level::Shared { share, deficit, usage: told, now: told_at },
+            ) => {
+                raise(self.step.shared_bucket(self.limit, share.rate), deficit);
+                if share.reserve(told, told_at) > share.reserve(*usage, now) {
+                    *usage =
+                        Usage { at: now.saturating_sub(told_at.saturating_sub(told.at)), ..told };
+                    *idle_at = share.idle_at(*usage);
+                }
+            }
+            // Nobody tells when those calls were made, so they count from now.
+            _ => {
+                let more = level.spent().saturating_sub(self.level(0).spent());
+                self.charge(more);
+            }
+        }
     }
 
     fn spend(

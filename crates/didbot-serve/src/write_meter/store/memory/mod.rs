@@ -30,7 +30,7 @@ use crate::write_meter::{
 pub(super) struct Memory {
     table: Table<Entry>,
     common: Arc<Common>,
-    secret: Secret,
+    pub(super) secret: Secret,
     pub(super) clock: Clock,
 }
 
@@ -76,10 +76,13 @@ impl Memory {
         })
     }
 
-    pub(super) fn restore(&self, payer: &Payer<'_>, charges: &[Charge<'_>]) -> Receipt {
+    /// Spends `charges` whether or not they fit. No bucket ends up more than `bursts` short of full.
+    pub(super) fn force(&self, payer: &Payer<'_>, charges: &[Charge<'_>], bursts: u128) -> Receipt {
         self.table.update(payer.key, |entry, now| {
             self.common.step(entry, now, has_shared(charges), |counters, step| {
-                self.spend(payer, counters, charges, step, |open, amount| open.restore(amount))
+                self.spend(payer, counters, charges, step, |open, amount| {
+                    open.force(amount, bursts)
+                })
             })
         })
     }
@@ -98,11 +101,6 @@ impl Memory {
 
     pub(super) fn reset(&self, payer: &Payer<'_>) {
         self.read(payer, &[], |counters, _| counters.reset());
-    }
-
-    #[cfg(feature = "redis")]
-    pub(super) fn sweep_if_due(&self) {
-        self.table.sweep_if_due(self.clock.now());
     }
 
     pub(super) fn has_room_for_address(&self, key: Key, max: usize) -> bool {
@@ -147,7 +145,7 @@ impl Memory {
         counters: &mut Counters,
         charges: &[Charge<'_>],
         step: &mut Step<'_>,
-        spend: fn(&mut Open<'_, '_>, u64) -> Mark,
+        spend: impl Fn(&mut Open<'_, '_>, u64) -> Mark,
     ) -> Receipt {
         let items = charges.iter().map(|charge @ &Charge { limit, figures, amount, .. }| {
             let scope = self.scope_key(charge);
@@ -194,8 +192,42 @@ impl Memory {
         })
     }
 
-    fn scope_key(&self, charge: &Charge<'_>) -> Option<Key> {
+    pub(super) fn scope_key(&self, charge: &Charge<'_>) -> Option<Key> {
         charge.scope.map(|(name, value)| self.secret.scope(name, value))
+    }
+}
+
+/// What it takes to stand in for a remote store.
+#[cfg(feature = "redis")]
+impl Memory {
+    pub(super) fn level_of(
+        &self,
+        key: Key,
+        limit: &didbot_budget::Limit,
+        figures: didbot_budget::Figures,
+        scope: Option<Key>,
+    ) -> Level {
+        self.table.part(key).read(key, |entry, now| {
+            self.common.step(entry, now, limit.is_shared, |counters, step| {
+                counters.update(limit, figures, scope, step, |counter| counter.level(0))
+            })
+        })
+    }
+
+    /// Leaves a counter with no more than it has at `level`.
+    pub(super) fn raise(
+        &self,
+        key: Key,
+        limit: &didbot_budget::Limit,
+        figures: didbot_budget::Figures,
+        scope: Option<Key>,
+        level: Level,
+    ) {
+        self.table.update(key, |entry, now| {
+            self.common.step(entry, now, limit.is_shared, |counters, step| {
+                counters.update(limit, figures, scope, step, |counter| counter.raise(level));
+            });
+        });
     }
 }
 

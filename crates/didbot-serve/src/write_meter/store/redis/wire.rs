@@ -3,7 +3,8 @@
 //!
 //! ```text
 //! request   keys (byte), verb (byte), now, counters, terms of ops, terms of bytes,
-//!           [max_scopes, counter...], [state as of the charge that is settled]
+//!           [max_scopes, counter...], [state as of the charge that is settled], [addresses.max]
+//! keys      a bit for each that it has: the account's, the host's, a spare, the list of addresses
 //! terms     refill, burst (amount), cost (amount; negative for a refund)
 //! counter   terms, kind (byte), amount, size, period, scope (16 bytes), name, NUL, record
 //!
@@ -13,21 +14,27 @@
 //! history   refunded (amount), excess (amount)
 //! record    its length (byte), and for a window:  expiry, wait, remaining
 //!                              for a bucket:      level, history, epoch
-//!                              for a shared one:  level, history, epoch, usage, now
+//!                              for a shared one:  level, history, epoch, lasting, at, recent
 //! ```
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::{Buf, BufMut};
-use didbot_budget::{BYTES, Figures, Limit, Micros, NAMED, OPS, Rate, Share, Unit};
+use didbot_budget::{Figures, Limit, Micros, NAMED, OPS, Rate, Share, Unit, Usage};
 use smallvec::SmallVec;
 
-use super::keys::{self, Digest};
+use super::script::{Digest, Owner, scope_digest};
 use crate::write_meter::{
-    charge::{Charge, Settlement},
+    charge::{Charge, Payer, Settlement},
     refusal::Exceeded,
     store::level::Level,
+    table::{Key, Secret},
 };
+
+/// The answer to a request that did nothing, and must be sent again with a spare key.
+pub(super) const NEEDS_SPARE_KEY: &[u8] = b"spare";
+/// The answer to a request that did nothing, because there is no room for its address.
+pub(super) const NO_ROOM: &[u8] = b"full";
 
 const NUMBER: usize = size_of::<f64>();
 const TERMS: usize = 5 * NUMBER;
@@ -47,33 +54,52 @@ pub(super) enum Verb {
     Reset = 3,
 }
 
-/// The charges that go to the script in one step: ops and bytes or neither, and then named limits.
-#[derive(Default)]
+/// The charges that go to the script in one step, and its last answer to them.
+#[derive(Clone)]
 pub(super) struct Request {
-    items: SmallVec<[Item; 2]>,
+    pub(super) owner: Owner,
+    /// Ops and bytes or neither, and then named limits.
+    pub(super) items: Vec<Item>,
     max_scopes: usize,
-    /// The account's state as of the charge, once that is made.
+    pub(super) is_paid: bool,
+    scopes_wait: Micros,
+    /// The account's state in the last answer.
     state: Vec<u8>,
 }
 
-struct Item {
-    limit: Arc<Limit>,
-    figures: Figures,
-    scope: Digest,
-    /// Negative for a refund.
-    amount: i128,
-    /// Its counter as of the charge, once that is made.
+/// One charge.
+#[derive(Clone)]
+pub(super) struct Item {
+    pub(super) limit: Arc<Limit>,
+    pub(super) figures: Figures,
+    /// Its scope value's name in memory, and in the store.
+    pub(super) scope: Option<(Key, Digest)>,
+    pub(super) amount: u64,
+    /// What the next step spends, or asks about. It is negative for a refund.
+    pub(super) change: i128,
+    /// Its counter after the last step, once there is an answer.
+    pub(super) level: Option<Level>,
     record: Vec<u8>,
 }
 
 impl Request {
-    pub(super) fn new(account: Digest, charges: &[Charge<'_>], max_scopes: usize) -> Self {
-        let item = |&Charge { limit, figures, scope, amount }: &Charge<'_>| {
-            let scope = scope.map_or([0; 16], |(name, value)| keys::scope_digest(name, value));
-            let scope = if limit.is_shared { account } else { scope };
-            Item { limit: limit.clone(), figures, scope, amount: amount.into(), record: Vec::new() }
+    pub(super) fn new(owner: Owner, items: Vec<Item>, max_scopes: usize) -> Self {
+        Self { owner, items, max_scopes, is_paid: false, scopes_wait: 0, state: Vec::new() }
+    }
+
+    pub(super) fn of(payer: &Payer<'_>, charges: &[Charge<'_>], secret: &Secret) -> Self {
+        let item = |&Charge { limit, figures, scope, amount }: &Charge<'_>| Item {
+            limit: limit.clone(),
+            figures,
+            scope: scope
+                .map(|(name, value)| (secret.scope(name, value), scope_digest(name, value))),
+            amount,
+            change: amount.into(),
+            level: None,
+            record: Vec::new(),
         };
-        Self { items: charges.iter().map(item).collect(), max_scopes, state: Vec::new() }
+        let items = charges.iter().map(item).collect();
+        Self::new(Owner::new(payer.identity), items, payer.policy.max_scopes())
     }
 
     pub(super) fn uses_account_key(&self) -> bool {
@@ -84,11 +110,16 @@ impl Request {
         self.items.iter().any(|item| item.limit.is_shared)
     }
 
+    /// `addresses.max`, if it uses the list of addresses.
+    pub(super) fn max_addresses(&self) -> Option<usize> {
+        self.owner.max_addresses.filter(|_| self.uses_account_key())
+    }
+
     /// About the most that it takes the server to run.
     pub(super) fn cost(&self) -> Duration {
         let micros = |item: &Item| match (item.figures, item.limit.unit) {
             (Figures::Window { .. }, Unit::Calls) => {
-                MICROS_PER_COUNTER + MICROS_PER_MEMBER * item.amount.unsigned_abs() as u64
+                MICROS_PER_COUNTER + MICROS_PER_MEMBER * item.change.unsigned_abs() as u64
             }
             _ => MICROS_PER_COUNTER,
         };
@@ -97,42 +128,30 @@ impl Request {
         Duration::from_micros(if self.state.is_empty() { micros } else { 2 * micros })
     }
 
-    /// The account's own charges, and the shared ones.
-    pub(super) fn split(self) -> [Self; 2] {
-        let (shared, own) = self.items.into_iter().partition(|item| item.limit.is_shared);
-        [own, shared].map(|items| Self {
-            items,
-            max_scopes: self.max_scopes,
-            state: self.state.clone(),
-        })
-    }
-
-    /// Keeps what settling needs of the answer that paid it.
-    pub(super) fn paid(mut self, answer: Answer) -> Self {
-        let counters = self.items.iter_mut().filter(|item| item.limit.index >= NAMED);
-        counters.zip(answer.records).for_each(|(item, record)| item.record = record);
-        Self { state: answer.state, ..self }
+    /// Takes the shared charges out, into a request of their own.
+    pub(super) fn split_off_shared(&mut self) -> Self {
+        let shared = self.items.extract_if(.., |item| item.limit.is_shared).collect();
+        Self::new(self.owner, shared, self.max_scopes)
     }
 
     pub(super) fn is_changed_by(&self, settlement: Settlement) -> bool {
-        self.items
-            .iter()
-            .any(|item| settlement.amount(&item.limit, item.amount as u64) != item.amount as u64)
+        self.items.iter().any(|item| settlement.amount(&item.limit, item.amount) != item.amount)
     }
 
-    /// The request that settles this one, which was paid.
-    pub(super) fn settling(mut self, settlement: Settlement) -> Self {
-        for Item { limit, amount, .. } in &mut self.items {
-            *amount = i128::from(settlement.amount(limit, *amount as u64)) - *amount;
+    /// Makes its next step the one that settles its charges.
+    pub(super) fn prepare(&mut self, settlement: Settlement) {
+        for Item { limit, amount, change, .. } in &mut self.items {
+            *change = i128::from(settlement.amount(limit, *amount)) - i128::from(*amount);
         }
-        self
     }
 
     /// With no `now`, the script reads the store's clock.
-    pub(super) fn encode(&self, verb: Verb, now: Option<Micros>) -> Vec<u8> {
-        let (built_in, counters) = self.parts();
+    pub(super) fn encode(&self, verb: Verb, now: Option<Micros>, has_spare_key: bool) -> Vec<u8> {
+        let ((built_in, counters), max_addresses) = (self.parts(), self.max_addresses());
+        let keys =
+            [self.uses_account_key(), self.uses_host_key(), has_spare_key, max_addresses.is_some()];
         let mut bytes = Vec::with_capacity(2 * STATE);
-        bytes.put_u8(u8::from(self.uses_account_key()) | u8::from(self.uses_host_key()) << 1);
+        bytes.put_u8(keys.iter().rfold(0, |bits, &is_used| bits << 1 | u8::from(is_used)));
         bytes.put_u8(verb as u8);
         bytes.put_f64_le(now.map_or(-1.0, |now| now as f64));
         bytes.put_f64_le(counters.len() as f64);
@@ -144,65 +163,58 @@ impl Request {
         if !counters.is_empty() {
             bytes.put_f64_le(self.max_scopes as f64);
         }
-        counters.iter().for_each(|item| item.put_counter(&mut bytes));
+        counters.iter().for_each(|item| item.put_counter(&mut bytes, self.owner));
         bytes.put_slice(&self.state);
+        if let Some(max) = max_addresses {
+            bytes.put_f64_le(max as f64);
+        }
         bytes
     }
 
-    /// `None` if `bytes` are too few to be its answer.
-    pub(super) fn answer(&self, mut bytes: Vec<u8>) -> Option<Answer> {
+    /// Takes in the answer to `verb`. `None` if `bytes` are too few to be that.
+    pub(super) fn decode(&mut self, verb: Verb, mut bytes: Vec<u8>) -> Option<()> {
         let mut rest = &bytes[..];
-        let is_paid = !rest.starts_with(&(-1_f64).to_le_bytes());
-        let scopes_wait = match is_paid {
-            true => 0,
-            false => number(rest.split_off(..2 * NUMBER)?, 1),
-        };
+        self.is_paid = !rest.starts_with(&(-1_f64).to_le_bytes());
+        self.scopes_wait = if self.is_paid { 0 } else { number(rest.split_off(..2 * NUMBER)?, 1) };
         let record = |_| {
             let length = usize::from(rest.try_get_u8().ok()?);
-            rest.split_off(..length).map(<[u8]>::to_vec)
+            rest.split_off(..length)
         };
-        let records = self.parts().1.iter().map(record).collect::<Option<_>>()?;
-        bytes.drain(..bytes.len() - rest.len());
-        (bytes.len() >= STATE).then_some(Answer { is_paid, scopes_wait, records, state: bytes })
+        let records: SmallVec<[&[u8]; 4]> =
+            self.parts().1.iter().map(record).collect::<Option<_>>()?;
+        let (now, is_spent) = (number(rest.get(..STATE)?, 0), self.is_paid || verb == Verb::Settle);
+        let built_in = self.parts().0.len();
+        for (index, item) in self.items.iter_mut().enumerate() {
+            let record = match index.checked_sub(built_in) {
+                None => &rest[(3 + 4 * index) * NUMBER..],
+                Some(counter) => {
+                    item.record = records[counter].to_vec();
+                    records[counter]
+                }
+            };
+            item.level = Some(item.read_level(record, now, is_spent));
+        }
+        let state_at = bytes.len() - rest.len();
+        drop(records);
+        bytes.drain(..state_at);
+        self.state = bytes;
+        Some(())
     }
 
-    /// Each limit with its level, in the order of the charges.
-    pub(super) fn levels<'a>(
-        &'a self,
-        answer: &Answer,
-    ) -> impl Iterator<Item = (&'a Arc<Limit>, Level)> {
-        let (built_in, counters) = self.parts();
-        let built_in = built_in
-            .iter()
-            .zip([OPS, BYTES].map(|index| &answer.state[(3 + 4 * index) * NUMBER..]));
-        let all = built_in.chain(counters.iter().zip(answer.records.iter().map(Vec::as_slice)));
-        all.map(|(item, record)| (&item.limit, item.level(record, number(&answer.state, 0))))
+    /// Each charge that has been answered, with its level.
+    pub(super) fn levels(&self) -> impl Iterator<Item = (&Item, Level)> {
+        self.items.iter().filter_map(|item| Some((item, item.level?)))
     }
 
-    /// Each limit with its level after the step that `answer` made. A window tells the one before.
-    pub(super) fn levels_after(
-        &self,
-        answer: &Answer,
-    ) -> impl Iterator<Item = (Arc<Limit>, Level)> {
-        self.levels(answer).zip(&self.items).map(|((limit, mut level), item)| {
-            if let Level::Window { size, remaining, .. } = &mut level {
-                *remaining = (i128::from(*remaining) - item.amount).clamp(0, (*size).into()) as u64;
-            }
-            (limit.clone(), level)
-        })
-    }
-
-    pub(super) fn amounts(&self) -> impl Iterator<Item = u64> {
-        self.items.iter().map(|item| item.amount as u64)
-    }
-
-    /// The limit with the longest wait, among those that cannot pay.
-    pub(super) fn exceeded(&self, answer: &Answer) -> Option<Exceeded> {
-        let levels = self.levels(answer).zip(&self.items);
+    /// The limit with the longest wait, among those that could not pay.
+    pub(super) fn exceeded(&self) -> Option<Exceeded> {
+        if self.is_paid {
+            return None;
+        }
         let limits =
-            levels.filter_map(|((limit, level), item)| level.exceeded(limit, item.amount as u64));
-        let scopes = (answer.scopes_wait > 0)
-            .then(|| Exceeded::scopes(self.max_scopes, answer.scopes_wait, 0));
+            self.levels().filter_map(|(item, level)| level.exceeded(&item.limit, item.amount));
+        let scopes =
+            (self.scopes_wait > 0).then(|| Exceeded::scopes(self.max_scopes, self.scopes_wait, 0));
         Exceeded::longest(limits.chain(scopes))
     }
 
@@ -212,35 +224,24 @@ impl Request {
 }
 
 impl Item {
+    /// The same counter, with nothing charged or answered.
+    pub(super) fn unspent(&self) -> Self {
+        let Self { limit, figures, scope, .. } = self.clone();
+        Self { limit, figures, scope, amount: 0, change: 0, level: None, record: Vec::new() }
+    }
+
+    pub(super) fn scope_key(&self) -> Option<Key> {
+        self.scope.map(|(key, _)| key)
+    }
+
     fn put_terms(&self, bytes: &mut Vec<u8>) {
         match &self.figures {
-            Figures::Bucket(rate) => put_terms(bytes, rate, self.amount),
+            Figures::Bucket(rate) => put_terms(bytes, rate, self.change),
             Figures::Window { .. } => bytes.put_bytes(0, TERMS),
         }
     }
 
-    fn level(&self, record: &[u8], now: Micros) -> Level {
-        let deficit = |rate: Rate| {
-            rate.refilled(number(record, 0).saturating_sub(now)) + u128::from(number(record, 1))
-        };
-        match self.figures {
-            Figures::Bucket(rate) if self.limit.is_shared => {
-                let share = Share::new(rate);
-                let usage = share.usage(number(record, 9), now);
-                Level::Shared { share, deficit: deficit(rate), usage, now }
-            }
-            Figures::Bucket(rate) => Level::Bucket { rate, deficit: deficit(rate) },
-            Figures::Window { limit, period } => Level::Window {
-                size: limit,
-                period,
-                remaining: number(record, 2),
-                wait: Some(number(record, 1)).filter(|&wait| wait > 0),
-                empty_in: number(record, 0).saturating_sub(now),
-            },
-        }
-    }
-
-    fn put_counter(&self, bytes: &mut Vec<u8>) {
+    fn put_counter(&self, bytes: &mut Vec<u8>, owner: Owner) {
         let (kind, period) = match self.figures {
             Figures::Window { period, .. } if self.limit.unit == Unit::Calls => (1, period),
             Figures::Window { period, .. } => (2, period),
@@ -249,13 +250,40 @@ impl Item {
         };
         self.put_terms(bytes);
         bytes.put_u8(kind);
-        [self.amount as f64, self.figures.capacity() as f64, period as f64]
-            .iter()
-            .for_each(|number| bytes.put_f64_le(*number));
-        bytes.put_slice(&self.scope);
+        for number in [self.change as f64, self.figures.capacity() as f64, period as f64] {
+            bytes.put_f64_le(number);
+        }
+        let scope = self.scope.map(|(_, digest)| digest).unwrap_or_default();
+        bytes.put_slice(if self.limit.is_shared { &owner.digest } else { &scope });
         bytes.put_slice(self.limit.name.as_bytes());
         bytes.put_slice(&[0, self.record.len() as u8]);
         bytes.put_slice(&self.record);
+    }
+
+    fn read_level(&self, record: &[u8], now: Micros, is_spent: bool) -> Level {
+        let deficit = |rate: Rate| {
+            rate.refilled(number(record, 0).saturating_sub(now)) + u128::from(number(record, 1))
+        };
+        match self.figures {
+            Figures::Bucket(rate) if self.limit.is_shared => {
+                let [lasting, at, recent] = [9, 10, 11].map(|index| number(record, index));
+                let usage = Usage { lasting, recent, at };
+                Level::Shared { share: Share::new(rate), deficit: deficit(rate), usage, now }
+            }
+            Figures::Bucket(rate) => Level::Bucket { rate, deficit: deficit(rate) },
+            Figures::Window { limit: size, period } => {
+                // A window's record is from before the step.
+                let remaining =
+                    i128::from(number(record, 2)) - if is_spent { self.change } else { 0 };
+                Level::Window {
+                    size,
+                    period,
+                    remaining: remaining.clamp(0, size.into()) as u64,
+                    wait: Some(number(record, 1)).filter(|&wait| wait > 0),
+                    empty_in: number(record, 0).saturating_sub(now),
+                }
+            }
+        }
     }
 }
 
@@ -267,13 +295,6 @@ fn put_terms(bytes: &mut Vec<u8>, rate: &Rate, cost: i128) {
             bytes.put_f64_le(part as u64 as f64 * tokens.signum() as f64);
         }
     }
-}
-
-pub(super) struct Answer {
-    pub(super) is_paid: bool,
-    scopes_wait: Micros,
-    records: Vec<Vec<u8>>,
-    state: Vec<u8>,
 }
 
 fn number(numbers: &[u8], index: usize) -> u64 {

@@ -6,18 +6,17 @@ use std::{
     time::Duration,
 };
 
-use redis::{
-    Cmd, ErrorKind, Pipeline, RedisError, RedisResult, ServerErrorKind, Value,
-    aio::MultiplexedConnection, cmd, pipe,
+use redis::{Cmd, ErrorKind, Pipeline, RedisError, RedisResult, ServerErrorKind, Value, cmd, pipe};
+use tokio::{
+    select,
+    sync::Mutex,
+    time::{MissedTickBehavior, interval, sleep},
 };
-use tokio::{select, sync::Mutex};
 
 use super::{
-    connect::connect,
-    context::Context,
-    job::{Job, Reply},
-    slots::{Endpoint, SlotMap},
-    timer::sleep_while_running,
+    cluster::{Cluster, Endpoint, SlotMap},
+    connect::Socket,
+    queue::{Job, Reply},
 };
 
 /// For a look-up, a TLS handshake and a login, which take more round trips than a decision.
@@ -34,9 +33,9 @@ enum Scripting {
 }
 
 pub(super) struct Connection<'a> {
-    context: &'a Context,
+    cluster: &'a Cluster,
     endpoint: &'a Endpoint,
-    socket: MultiplexedConnection,
+    socket: Socket,
     scripting: Scripting,
     /// Held for the oldest pipeline that has no reply yet.
     oldest: Mutex<()>,
@@ -45,15 +44,20 @@ pub(super) struct Connection<'a> {
 }
 
 impl<'a> Connection<'a> {
-    pub(super) async fn open(context: &'a Context, endpoint: &'a Endpoint) -> RedisResult<Self> {
+    pub(super) async fn open(cluster: &'a Cluster, endpoint: &'a Endpoint) -> RedisResult<Self> {
         let socket = select! {
             biased;
-            socket = connect(&context.address, endpoint) => socket?,
-            () = sleep_while_running(CONNECT_TIMEOUT.max(context.timeout)) => return Err(timed_out()),
+            socket = cluster.connector.connect(&endpoint.host, endpoint.port) => socket?,
+            () = sleep_while_running(CONNECT_TIMEOUT.max(cluster.timeout)) => return Err(timed_out()),
         };
-        let (oldest, has_logged) = Default::default();
-        let scripting = Scripting::LoadAndEvalSha;
-        let mut connection = Self { context, endpoint, socket, scripting, oldest, has_logged };
+        let mut connection = Self {
+            cluster,
+            endpoint,
+            socket,
+            scripting: Scripting::LoadAndEvalSha,
+            oldest: Mutex::new(()),
+            has_logged: AtomicBool::new(false),
+        };
         connection.read_slots().await?;
         // First, so that a server that is still loading is not taken for one without `SCRIPT`.
         connection.check().await?;
@@ -64,7 +68,7 @@ impl<'a> Connection<'a> {
     /// Checks that the server takes writes, which a replica or a full one does not. Nothing is stored.
     pub(super) async fn check(&self) -> RedisResult<()> {
         self.has_logged.store(false, Relaxed);
-        if self.context.is_sharded() && self.context.take_slots_stale() {
+        if self.cluster.is_sharded() && self.cluster.take_slots_stale() {
             self.read_slots().await?;
         }
         match self.call(cmd("SET").arg(self.probe_key()).arg("").arg("XX")).await?.extract_error() {
@@ -80,7 +84,7 @@ impl<'a> Connection<'a> {
     pub(super) async fn run(&self, mut batch: Vec<Job>) -> RedisResult<()> {
         // On shards, only requests for the same keys share a call. Being in the same slot is not
         // enough, as a cluster refuses a call with different keys while their slot moves.
-        let is_sharded = self.context.is_sharded();
+        let is_sharded = self.cluster.is_sharded();
         if is_sharded {
             batch.sort_by(|a, b| a.request.keys.cmp(&b.request.keys));
         }
@@ -91,7 +95,7 @@ impl<'a> Connection<'a> {
 
         let mut pipeline = pipe();
         if self.scripting == Scripting::LoadAndEvalSha && needs_script(&batch) {
-            pipeline.cmd("SCRIPT").arg("LOAD").arg(self.context.script);
+            pipeline.cmd("SCRIPT").arg("LOAD").arg(self.cluster.script);
         }
         // For each call, the place of its reply and the number of its jobs.
         let mut calls = Vec::new();
@@ -100,7 +104,7 @@ impl<'a> Connection<'a> {
                 pipeline.cmd("ASKING");
             }
             calls.push((pipeline.len(), jobs.len()));
-            pipeline.add_command(self.script_call(jobs));
+            pipeline.add_command(self.script_call(jobs, is_sharded));
         }
 
         let (mut replies, mut jobs) = (self.send(&pipeline).await?, batch.into_iter());
@@ -112,19 +116,20 @@ impl<'a> Connection<'a> {
         result
     }
 
-    fn script_call(&self, jobs: &[Job]) -> Cmd {
+    fn script_call(&self, jobs: &[Job], is_sharded: bool) -> Cmd {
         let keys = || jobs.iter().flat_map(|job| &job.request.keys);
         let arguments = || jobs.iter().map(|job| &job.request.argument);
         let (command, script) = match self.scripting {
-            Scripting::EvalOnly => ("EVAL", self.context.script),
-            Scripting::EvalAndEvalSha if needs_script(jobs) => ("EVAL", self.context.script),
-            _ => ("EVALSHA", self.context.script_hash.as_str()),
+            Scripting::EvalOnly => ("EVAL", self.cluster.script),
+            Scripting::EvalAndEvalSha if needs_script(jobs) => ("EVAL", self.cluster.script),
+            _ => ("EVALSHA", self.cluster.script_hash.as_str()),
         };
         let mut call = cmd(command);
         call.arg(script).arg(keys().count());
         for key in keys() {
             call.arg(key);
         }
+        call.arg(is_sharded);
         for argument in arguments() {
             call.arg(argument);
         }
@@ -166,13 +171,13 @@ impl<'a> Connection<'a> {
             (ServerErrorKind::CrossSlot, _) => Reply::CrossSlot,
             (ServerErrorKind::Ask, Some(target)) => Reply::Ask(target),
             (ServerErrorKind::Moved, Some(target)) => {
-                self.context.mark_slots_stale();
+                self.cluster.mark_slots_stale();
                 Reply::Moved(target)
             }
             _ => return Err(error),
         };
         // A proxy in front of shards shows it in no other way.
-        self.context.mark_sharded();
+        self.cluster.mark_sharded();
         Ok(reply)
     }
 
@@ -185,7 +190,7 @@ impl<'a> Connection<'a> {
 
     /// Loads the script, or else finds out how this server can run it.
     async fn find_scripting(&self) -> RedisResult<Scripting> {
-        let loaded = self.call(cmd("SCRIPT").arg("LOAD").arg(self.context.script)).await?;
+        let loaded = self.call(cmd("SCRIPT").arg("LOAD").arg(self.cluster.script)).await?;
         if loaded.extract_error().is_ok() {
             return Ok(Scripting::LoadAndEvalSha);
         }
@@ -212,20 +217,20 @@ impl<'a> Connection<'a> {
         let Value::Array(ranges) = self.call(cmd("CLUSTER").arg("SLOTS")).await? else {
             return Ok(false);
         };
-        self.context.mark_sharded();
+        self.cluster.mark_sharded();
         let slots = SlotMap::parse(ranges, self.endpoint);
         // A node that has just joined knows of no owners yet.
         let has_owners = !slots.is_empty();
-        if has_owners && slots != *self.context.slots.borrow() {
-            self.context.slots.send_replace(slots);
+        if has_owners && slots != *self.cluster.slots.borrow() {
+            self.cluster.slots.send_replace(slots);
         }
         Ok(has_owners)
     }
 
     /// A key that is never stored, and is in one of this node's slots if it has any.
     fn probe_key(&self) -> String {
-        let tag = self.context.slots.borrow().tag_owned_by(self.endpoint);
-        format!("{}:probe:{{{tag}}}", self.context.prefix)
+        let tag = self.cluster.slots.borrow().tag_owned_by(self.endpoint);
+        format!("{}:probe:{{{tag}}}", self.cluster.prefix)
     }
 
     /// The server's reply to `command`, which may be an error.
@@ -238,9 +243,9 @@ impl<'a> Connection<'a> {
     async fn send(&self, pipeline: &Pipeline) -> RedisResult<Vec<Value>> {
         let timeout = async {
             let _oldest = self.oldest.lock().await;
-            sleep_while_running(self.context.timeout).await;
+            sleep_while_running(self.cluster.timeout).await;
         };
-        let mut socket = self.socket.clone();
+        let mut socket = self.socket.commands.clone();
         select! {
             biased;
             replies = socket.send_packed_commands(pipeline, 0, pipeline.len()) => replies,
@@ -260,4 +265,43 @@ fn is_slot_unassigned(error: &RedisError) -> bool {
 
 fn timed_out() -> RedisError {
     io::Error::from(io::ErrorKind::TimedOut).into()
+}
+
+/// Waits until this thread has been running for `duration`, so that this process's own delays do not
+/// count against the server.
+///
+/// The time is counted in steps, and a step that ends late still counts as one. So if the process
+/// is stopped or starved, for however long, the server loses a tenth of its time at most.
+pub(super) async fn sleep_while_running(duration: Duration) {
+    const STEPS: u32 = 10;
+    let mut steps = interval(duration / STEPS);
+    steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    // The first tick comes at once.
+    for _ in 0..=STEPS {
+        steps.tick().await;
+    }
+    // The delay may have come in the last step. Let the runtime read what the sockets hold.
+    sleep(Duration::from_millis(1)).await;
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures_util::FutureExt;
+    use tokio::time::{Instant, advance};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_pause_of_any_length_counts_as_one_step() {
+        for (pause, left) in [(0, 101), (150, 91), (3_600_000, 91)] {
+            let mut timer = pin!(sleep_while_running(Duration::from_millis(100)));
+            assert!(timer.as_mut().now_or_never().is_none());
+            advance(Duration::from_millis(pause)).await;
+            let resumed = Instant::now();
+            timer.await;
+            assert_eq!(resumed.elapsed(), Duration::from_millis(left));
+        }
+    }
 }

@@ -1,8 +1,7 @@
 //! Runs one Lua script on a Redis server or cluster, for many accounts at once.
 //!
-//! A request goes from [`Client`] to the [`Cluster`], which picks the node that has its key. It
-//! waits in that node's queue, where accounts take turns, and leaves in a batch over the node's one
-//! connection.
+//! [`Client`] picks the node that has a request's key. The request waits in that node's queue, where
+//! accounts take turns, and leaves in a batch over the node's one connection.
 //!
 //! The `redis` crate's cluster client does not fit a meter. It sends a command again after a broken
 //! connection, which would charge twice, and it cannot tell which node is down.
@@ -10,33 +9,34 @@
 mod cluster;
 mod connect;
 mod connection;
-mod context;
-mod job;
 mod node;
 mod queue;
-mod slots;
-mod timer;
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher, RandomState},
-    io,
-    sync::Arc,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     thread,
     time::Duration,
 };
 
-use crate::write_meter::config::{StoreAddress, StoreSection};
-use tokio::{runtime, sync::oneshot};
+use tokio::{
+    runtime,
+    sync::oneshot,
+    time::{Instant, timeout},
+};
 
 use self::{
-    cluster::Cluster,
-    context::Context,
-    job::{Reply, Request},
-    slots::hash_tag,
+    cluster::{Cluster, Endpoint, hash_tag},
+    node::{CHECK_INTERVAL, Node},
+    queue::{Reply, Request},
 };
+use crate::write_meter::config::{ConfigError, StoreSection};
 
 /// Enough for a request to meet a moved slot, a moving key, and a flushed script on each node.
 const MAX_ATTEMPTS: usize = 8;
+/// How often a healthy cluster is asked for its slots, since nothing else tells us of a new replica.
+const SLOTS_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Why a request has no answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,42 +50,39 @@ pub(super) enum Error {
 /// The connections live on a thread of their own. So a meter can be built before its runtime, and
 /// a runtime that is busy, paused or gone does not make the store look down.
 pub(super) struct Client {
-    context: Arc<Context>,
-    cluster: Arc<Cluster>,
+    nodes: Arc<Nodes>,
     hasher: RandomState,
     _stops_the_thread: oneshot::Sender<()>,
 }
 
 impl Client {
     /// Starts to connect, and does not wait for it.
-    pub(super) fn start(
-        address: StoreAddress,
-        section: &StoreSection,
-        script: &'static str,
-    ) -> io::Result<Self> {
-        if address.is_tls {
-            // rustls panics if it was built with two providers and the host has chosen neither.
-            #[allow(deprecated, reason = "only a default, which a host overrides by going first")]
-            let _ = rustls::crypto::ring::default_provider().install_default();
-        }
-        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-        let context = Arc::new(Context::new(address, section, script));
-        let cluster = Cluster::start(context.clone(), runtime.handle().clone());
+    pub(super) fn start(section: &StoreSection, script: &'static str) -> Result<Self, ConfigError> {
+        let no_thread =
+            |error| ConfigError::new("store", format_args!("cannot start its thread: {error}"));
+        let cluster = Arc::new(Cluster::new(section, script)?);
+        let runtime =
+            runtime::Builder::new_current_thread().enable_all().build().map_err(no_thread)?;
+        let nodes = Arc::new(Nodes {
+            cluster,
+            runtime: runtime.handle().clone(),
+            started: Mutex::default(),
+        });
+        runtime.spawn(nodes.clone().follow_slots());
         let (stop, stopped) = oneshot::channel();
-        thread::Builder::new()
-            .name("didbot-store".into())
-            .spawn(move || runtime.block_on(stopped))?;
-        Ok(Self { context, cluster, hasher: RandomState::new(), _stops_the_thread: stop })
+        let thread = thread::Builder::new().name("didbot-store".into());
+        thread.spawn(move || runtime.block_on(stopped)).map_err(no_thread)?;
+        Ok(Self { nodes, hasher: RandomState::new(), _stops_the_thread: stop })
     }
 
     /// Whether every node that has slots is up.
     pub(super) fn is_up(&self) -> bool {
-        self.cluster.is_up()
+        self.nodes.is_up()
     }
 
-    /// Whether the store is known to be a cluster, or a proxy in front of shards.
-    pub(super) fn is_sharded(&self) -> bool {
-        self.context.is_sharded()
+    /// Runs `task` on the client's thread, until the client is dropped.
+    pub(super) fn spawn(&self, task: impl Future<Output: Send> + Send + 'static) {
+        self.nodes.runtime.spawn(task);
     }
 
     /// Runs the script on `request`, and returns its answer. `account_key` says whose turn the
@@ -93,7 +90,8 @@ impl Client {
     /// the server to run.
     ///
     /// Requests share a script call. It gets the keys of all of them in `KEYS`, in order, and one
-    /// `ARGV` for each. It returns a list that has a string or an error for each.
+    /// `ARGV` for each, after one that tells whether the store is sharded. It returns a list that has
+    /// a string or an error for each request.
     ///
     /// A request is sent again only if the store says that it did not run. If this future is
     /// dropped while the request is queued, it is never sent.
@@ -106,10 +104,10 @@ impl Client {
     ) -> Result<Vec<u8>, Error> {
         let account = self.hasher.hash_one(account_key);
         let (first_key, other_keys) = keys.split_first().ok_or(Error::Failed)?;
-        let mut node = self.cluster.owner_of(first_key);
+        let mut node = self.nodes.owner_of(first_key);
         let (mut is_asking, mut needs_script) = (false, false);
         for _ in 0..MAX_ATTEMPTS {
-            if self.is_sharded()
+            if self.nodes.cluster.is_sharded()
                 && other_keys.iter().any(|key| hash_tag(key) != hash_tag(first_key))
             {
                 return Err(Error::CrossSlot);
@@ -121,10 +119,64 @@ impl Client {
                 Reply::Answer(answer) => return Ok(answer),
                 Reply::CrossSlot => {}
                 Reply::NoScript => needs_script = true,
-                Reply::Moved(endpoint) => (node, is_asking) = (self.cluster.node(&endpoint), false),
-                Reply::Ask(endpoint) => (node, is_asking) = (self.cluster.node(&endpoint), true),
+                Reply::Moved(endpoint) => (node, is_asking) = (self.nodes.at(&endpoint), false),
+                Reply::Ask(endpoint) => (node, is_asking) = (self.nodes.at(&endpoint), true),
             }
         }
         Err(Error::Failed)
+    }
+}
+
+/// The nodes that the client is connected to.
+struct Nodes {
+    cluster: Arc<Cluster>,
+    runtime: runtime::Handle,
+    started: Mutex<BTreeMap<Endpoint, Node>>,
+}
+
+impl Nodes {
+    fn owner_of(&self, key: &str) -> Node {
+        self.at(self.cluster.slots.borrow().node_for(key).unwrap_or(&self.cluster.seed))
+    }
+
+    /// The node at `endpoint`, which starts to connect if it is new.
+    fn at(&self, endpoint: &Endpoint) -> Node {
+        let start = || Node::start(self.cluster.clone(), endpoint.clone(), &self.runtime);
+        self.started().entry(endpoint.clone()).or_insert_with(start).clone()
+    }
+
+    fn is_up(&self) -> bool {
+        let (slots, nodes) = (self.cluster.slots.borrow(), self.started());
+        let is_up = |endpoint| nodes.get(endpoint).is_some_and(Node::is_up);
+        if slots.is_empty() { is_up(&self.cluster.seed) } else { slots.owners().all(is_up) }
+    }
+
+    /// Stays connected to the seed and to the owners of slots, and lets go of other nodes.
+    async fn follow_slots(self: Arc<Self>) {
+        let (mut slots, mut read_at) = (self.cluster.slots.subscribe(), Instant::now());
+        let mut is_down = false;
+        loop {
+            let mut wanted = BTreeSet::from([self.cluster.seed.clone()]);
+            wanted.extend(slots.borrow_and_update().owners().cloned());
+            if is_down {
+                // A node that is down cannot tell us that its replica has taken over.
+                wanted.extend(slots.borrow().replicas().cloned());
+            }
+            self.started().retain(|endpoint, _| wanted.contains(endpoint));
+            for endpoint in &wanted {
+                self.at(endpoint);
+            }
+            if timeout(CHECK_INTERVAL, slots.changed()).await.is_err() {
+                is_down = !self.is_up();
+                if is_down || read_at.elapsed() > SLOTS_INTERVAL {
+                    self.cluster.mark_slots_stale();
+                    read_at = Instant::now();
+                }
+            }
+        }
+    }
+
+    fn started(&self) -> MutexGuard<'_, BTreeMap<Endpoint, Node>> {
+        self.started.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

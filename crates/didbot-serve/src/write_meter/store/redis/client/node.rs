@@ -17,12 +17,9 @@ use tokio::{
 };
 
 use super::{
-    connection::Connection,
-    context::Context,
-    job::{Job, Reply, Request},
-    queue::Queue,
-    slots::Endpoint,
-    timer::sleep_while_running,
+    cluster::{Cluster, Endpoint},
+    connection::{Connection, sleep_while_running},
+    queue::{Job, Queue, Reply, Request},
 };
 
 /// The time between checks of a node that is up, and between tries of one that is down.
@@ -41,15 +38,15 @@ pub(super) struct Node {
 
 impl Node {
     pub(super) fn start(
-        context: Arc<Context>,
+        cluster: Arc<Cluster>,
         endpoint: Endpoint,
         runtime: &runtime::Handle,
     ) -> Self {
         let (jobs, inbox) = mpsc::unbounded_channel();
         let node = Self { jobs, is_up: Arc::default() };
-        let queue = Queue::new(context.timeout);
+        let queue = Queue::new(cluster.timeout);
         let task = Task { endpoint, inbox, queue, is_up: node.is_up.clone(), logged: None };
-        runtime.spawn(task.run(context));
+        runtime.spawn(task.run(cluster));
         node
     }
 
@@ -76,15 +73,15 @@ struct Task {
 
 impl Task {
     /// Returns `None` when the last handle is dropped.
-    async fn run(mut self, context: Arc<Context>) -> Option<()> {
+    async fn run(mut self, cluster: Arc<Cluster>) -> Option<()> {
         let endpoint = self.endpoint.clone();
         // Jobs wait for a connection until the server is known to be down. Otherwise each restart
         // of this process would meter some writes in memory.
         let mut is_known_down = false;
         loop {
-            let wait = (!is_known_down).then(|| context.timeout.saturating_mul(TRIPS_TO_OPEN));
+            let wait = (!is_known_down).then(|| cluster.timeout.saturating_mul(TRIPS_TO_OPEN));
             let error =
-                match self.fail_jobs_during(Connection::open(&context, &endpoint), wait).await? {
+                match self.fail_jobs_during(Connection::open(&cluster, &endpoint), wait).await? {
                     Ok(connection) => {
                         self.mark_up();
                         let error = self.serve(&connection).await.err()?;

@@ -8,7 +8,10 @@ use std::{
     time::Duration,
 };
 
-use super::job::Job;
+use smallvec::SmallVec;
+use tokio::sync::oneshot;
+
+use super::cluster::Endpoint;
 
 /// Past this, a larger batch saves the server nothing more.
 const MAX_BATCH_REQUESTS: usize = 128;
@@ -16,6 +19,47 @@ const MAX_BATCH_REQUESTS: usize = 128;
 const MAX_BATCH_ROUNDS: u64 = 16;
 /// So many batches fit into the timeout, which leaves room for a slow server.
 const BATCHES_PER_TIMEOUT: u32 = 8;
+
+/// One attempt at a request.
+pub(super) struct Request {
+    /// A hash of the account's key.
+    pub(super) account: u64,
+    pub(super) keys: SmallVec<[String; 2]>,
+    pub(super) argument: Vec<u8>,
+    /// About the most that it takes the server to run.
+    pub(super) cost: Duration,
+    /// The last attempt got [`Reply::Ask`].
+    pub(super) is_asking: bool,
+    /// An earlier attempt got [`Reply::NoScript`].
+    pub(super) needs_script: bool,
+}
+
+/// A request and its caller. Dropping it tells the caller that the store failed.
+pub(super) struct Job {
+    pub(super) request: Request,
+    pub(super) caller: oneshot::Sender<Reply>,
+}
+
+impl Job {
+    pub(super) fn reply(self, reply: Reply) {
+        // The caller may have gone.
+        let _ = self.caller.send(reply);
+    }
+}
+
+/// All but `Answer` are Redis's errors of the same names, and mean that the request did not run.
+#[derive(Clone)]
+pub(super) enum Reply {
+    Answer(Vec<u8>),
+    /// The keys of its script call are in different slots.
+    CrossSlot,
+    /// The server does not have the script.
+    NoScript,
+    /// Another node owns its slot.
+    Moved(Endpoint),
+    /// Its slot is on the way to another node, and its key is no longer here.
+    Ask(Endpoint),
+}
 
 pub(super) struct Queue {
     /// By round, and then by order of arrival.
@@ -84,12 +128,7 @@ impl Queue {
 
 #[cfg(test)]
 mod tests {
-    use tokio::sync::oneshot;
-
-    use super::{
-        super::job::{Reply, Request},
-        *,
-    };
+    use super::*;
 
     fn queue() -> Queue {
         Queue::new(Duration::from_millis(100))

@@ -6,12 +6,20 @@ local amount, bucket = require('amount'), require('bucket')
 
 local account = {}
 
-local EPOCH_AT = 17
+local EPOCH_AT, REFUNDS_AT = 17, 153
 
 ---Bucket 0 (ops) or 1 (bytes) of an account's state.
 ---@type fun(state: string, which: integer, now: integer): Bucket
 local function read_bucket(state, which, now)
   return bucket.read(state, 25 + 32 * which, 89 + 32 * which, now)
+end
+
+---The latest refunds of both buckets. They follow the histories, after the length of those of ops.
+---@type fun(state: string): table<integer, string>
+local function read_refunds(state)
+  if #state < REFUNDS_AT then return { [0] = '', '' } end
+  local length, at = struct.unpack('<d', state, REFUNDS_AT)
+  return { [0] = state:sub(at, at + length - 1), state:sub(at + length) }
 end
 
 ---@type fun(state: string): integer
@@ -23,19 +31,20 @@ end
 ---@param state string
 ---@param terms_at integer where the terms of ops start in the request
 ---@param step Step
----@return integer epoch, Bucket ops, Bucket bytes, string histories
+---@return integer epoch, Bucket ops, Bucket bytes, string histories, string refunds
 function account.amend(state, terms_at, step)
   local epoch, now, mark = account.epoch(state), step.now, step.mark
-  local buckets, is_new_epoch = {}, step.is_reset
+  local buckets, refunds, is_new_epoch = {}, read_refunds(state), step.is_reset
   for which = 0, 1 do
     local terms = bucket.read_terms(step.request, terms_at + 40 * which)
     local b = step.is_reset and bucket.full(terms, now) or read_bucket(state, which, now)
     local is_changed = bucket.change_figures(b, terms)
+    -- No charge so far has anything left in a full bucket.
+    if not amount.is_less(amount.ZERO, b.deficit) then refunds[which] = '' end
     if mark and not terms.is_refund then
       bucket.spend(b, terms.cost, bucket.YEAR)
     elseif mark and not is_changed and account.epoch(mark) == epoch then
-      local log = ('%s:%d:%d'):format(step.key, which, epoch)
-      bucket.refund(b, terms.cost, read_bucket(mark, which, now), log, step.expiry(step.idle_at))
+      refunds[which] = bucket.refund(b, terms.cost, read_bucket(mark, which, now), refunds[which])
     end
     is_new_epoch = is_new_epoch or is_changed or b.refunded[1] > amount.CENTURY
     buckets[which] = b
@@ -45,7 +54,9 @@ function account.amend(state, terms_at, step)
     -- It forgets the refunds so far, so charges from before it get nothing back.
     epoch, ops.refunded, bytes.refunded = math.max(epoch + 1, now), amount.ZERO, amount.ZERO
   end
-  return epoch, ops, bytes, bucket.history_text(ops) .. bucket.history_text(bytes)
+  local has_refunds = not is_new_epoch and #refunds[0] + #refunds[1] > 0
+  return epoch, ops, bytes, bucket.history_text(ops) .. bucket.history_text(bytes),
+    has_refunds and struct.pack('<d', #refunds[0]) .. refunds[0] .. refunds[1] or ''
 end
 
 return account

@@ -1,7 +1,7 @@
 -- A bucket whose charges can be settled, and whose figures can change. It follows memory/bucket.rs,
 -- which gives the reasons.
 
--- luacheck: std lua51, read globals redis struct
+-- luacheck: std lua51, read globals struct
 
 local amount = require('amount')
 local plus, minus, least, ZERO = amount.plus, amount.minus, amount.least, amount.ZERO
@@ -91,25 +91,24 @@ end
 ---Gives back at most the deficit just after the charge, less the refill and the refunds of earlier
 ---charges since. `mark` is the bucket as that charge left it.
 ---
----The key `log` holds the position and the amount of the latest refunds, highest position first.
----A slot that is moving may refuse it. Every refund then counts as an earlier one, which errs low.
----@type fun(b: Bucket, cost: Amount, mark: Bucket, log: string, log_expiry: string)
-function bucket.refund(b, cost, mark, log, log_expiry)
+---`refunds` holds the position and the amount of the latest refunds, highest position first. It is
+---returned with this one in it. A refund that it lacks counts as an earlier one, which errs low.
+---@type fun(b: Bucket, cost: Amount, mark: Bucket, refunds: string): string
+function bucket.refund(b, cost, mark, refunds)
   local refill = b.refill
   local position = plus(refill, plus(refill, mark.deficit, { b.now, 0 }), mark.refunded)
   local earlier = minus(refill, b.refunded, mark.refunded)
-  local refunds, later = redis.pcall('MGET', log)[1] or '', 0
+  local later = 0
   while later < #refunds do
     local at, at_rest, time, rest = unpack('<dddd', refunds, later + 1)
     if not amount.is_less(position, { at, at_rest }) then break end
     earlier, later = minus(refill, earlier, { time, rest }), later + 32
   end
   local back = least(cost, minus(refill, mark.deficit, earlier))
-  if not amount.is_less(ZERO, back) then return end
+  if not amount.is_less(ZERO, back) then return refunds end
   b.deficit, b.refunded = minus(refill, b.deficit, back), plus(refill, b.refunded, back)
   local entry = pack('<dddd', position[1], position[2], back[1], back[2])
-  refunds = refunds:sub(1, later) .. entry .. refunds:sub(later + 1)
-  redis.pcall('SET', log, refunds:sub(1, REMEMBERED_BYTES), 'PXAT', log_expiry)
+  return (refunds:sub(1, later) .. entry .. refunds:sub(later + 1)):sub(1, REMEMBERED_BYTES)
 end
 
 return bucket

@@ -16,8 +16,6 @@ local bucket, set = require('bucket'), require('set')
 ---@field period integer
 ---@field terms Terms for a bucket
 ---@field mark string its record as of the charge that is settled, or ''
----@field reset_epoch integer
----@field key_expiry fun(moment: integer): string
 ---@field idle_at integer? set once it has been written
 
 ---@class Kind
@@ -40,7 +38,7 @@ function counters.read(step, at, count, own, host_key)
   local list = { own = own, host = { key = host_key, now = step.now, exists = true } }
   list.max_scopes, at = struct.unpack('<d', step.request, at)
   for index = 1, count do
-    local c = { now = step.now, key_expiry = step.expiry, reset_epoch = 0 }
+    local c = { now = step.now }
     local kind
     c.terms, at = bucket.read_terms(step.request, at)
     kind, c.amount, c.size, c.period, c.scope, c.name, c.mark, at = struct.unpack('<Bdddc16sBc0', step.request, at)
@@ -79,8 +77,7 @@ end
 function counters.settle(list, epoch)
   local reset_epoch = set.reset_epoch(list.own)
   for _, c in ipairs(list) do
-    if c.set == list.own then c.reset_epoch = reset_epoch end
-    if c.amount < 0 and epoch >= c.reset_epoch then c.kind.refund(c) end
+    if c.amount < 0 and (c.set ~= list.own or epoch >= reset_epoch) then c.kind.refund(c) end
   end
   counters.spend(list)
 end

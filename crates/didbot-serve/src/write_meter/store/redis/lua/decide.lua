@@ -1,15 +1,17 @@
--- Answers each request in ARGV. wire.rs has the layouts, and amount.lua says what an amount is.
+-- Answers each request in ARGV, after a first argument that is '1' if the store is sharded.
+-- wire.rs has the layouts, and amount.lua says what an amount is.
 --
 -- An account is one key, because Cluster turns away a script with several while their slot moves.
 -- The key is a string that holds the state of its ops and bytes. Once a named limit is spent it is
 -- a sorted set, whose first member is 'b' and that state. Shared buckets are in the host's key.
+-- The script touches no key but those in KEYS.
 
 -- luacheck: std lua51, read globals redis struct KEYS ARGV
 
 local call, pack, read, format = redis.call, struct.pack, struct.unpack, string.format
 
 local CHARGE, SETTLE, RESET = 1, 2, 3
-local ACCOUNT_KEY, HOST_KEY = 1, 2
+local ACCOUNT_KEY, HOST_KEY, SPARE_KEY, ADDRESSES_KEY = 1, 2, 4, 8
 local TERMS_AT, MORE_AT = 19, 99
 local STATE, STATE_BYTES = '<ddddddddddd', 88
 -- A clock that is not the store's may stand still, so its keys outlast it by ten minutes.
@@ -21,9 +23,7 @@ local store_now = time[1] * 1000000 + time[2]
 ---What the other modules know of a request.
 ---@class Step
 ---@field request string
----@field key string?
 ---@field now integer
----@field idle_at integer the account's
 ---@field expiry fun(moment: integer): string the store's Unix milliseconds, just after a moment
 ---@field mark string? the account's state as of the charge that is settled
 ---@field is_reset boolean
@@ -44,18 +44,30 @@ end
 
 ---Decides on one request. `state` is the value of the account's key if that is a string. A store's
 ---throughput is this function's, so a charge of ops and bytes alone makes no table and one string.
----@type fun(request: string, key: string?, state: string|false|nil, host_key: string?): string
-local function decide(request, key, state, host_key)
+---@param request string
+---@param key string?
+---@param state string|false|nil
+---@param host_key string?
+---@param addresses_key string?
+---@param may_be_moving boolean
+---@return string
+local function decide(request, key, state, host_key, addresses_key, may_be_moving)
   local verb, now, count,
     ops_refill, ops_burst, ops_burst_rest, ops_cost, ops_cost_rest,
     bytes_refill, bytes_burst, bytes_burst_rest, bytes_cost, bytes_cost_rest = read('<Bdddddddddddd', request, 2)
   local to_store_time = 0
   if now < 0 then now = store_now else to_store_time = store_now - now + GRACE end
+  if addresses_key then
+    local max = read('<d', request, #request - 7)
+    request = request:sub(1, -9)
+    if verb < SETTLE and not require('addresses').has_room(addresses_key, key, max, now) then return 'full' end
+  end
 
   local member = key and not state and call('ZRANGE', key, '0', '0')[1]
   if member then state = member:sub(2) end
-  local own = (count > 0 or verb == RESET)
-    and { key = key, now = now, exists = member and true, is_string = state and not member }
+  local own = (count > 0 or verb == RESET) and {
+    key = key, now = now, exists = member and true, is_string = state and not member, may_be_moving = may_be_moving,
+  }
   if not state and key and verb == SETTLE then
     state = pack(STATE, now, now, now, now, 0, ops_refill, ops_burst, now, 0, bytes_refill, bytes_burst)
   end
@@ -75,7 +87,7 @@ local function decide(request, key, state, host_key)
 
   local step, counters, list
   if is_amended or count > 0 then
-    step = { request = request, key = key, now = now, idle_at = idle_at, is_reset = verb == RESET }
+    step = { request = request, now = now, is_reset = verb == RESET }
     step.expiry = function(moment) return expiry(moment, to_store_time) end
     local mark_at = MORE_AT
     if count > 0 then
@@ -86,10 +98,10 @@ local function decide(request, key, state, host_key)
     if verb == SETTLE then step.mark = request:sub(mark_at) end
   end
 
-  local histories, excess = nil, 0
+  local histories, refunds, excess = nil, '', 0
   if is_amended then
     local ops, bytes
-    epoch, ops, bytes, histories = require('account').amend(state, TERMS_AT, step)
+    epoch, ops, bytes, histories, refunds = require('account').amend(state, TERMS_AT, step)
     ops_at, ops_rest = now + ops.deficit[1], ops.deficit[2]
     bytes_at, bytes_rest = now + bytes.deficit[1], bytes.deficit[2]
     excess = math.max(ops.excess[1], bytes.excess[1])
@@ -129,28 +141,36 @@ local function decide(request, key, state, host_key)
   if key and (is_paid or is_changed) and (idle_at > now or member) then
     if member or (own and own.exists) then
       -- In this order the set is never empty, which would delete it.
-      if call('ZADD', key, '0', 'b' .. state) == 1 and member then call('ZREM', key, member) end
+      if call('ZADD', key, '0', 'b' .. state .. refunds) == 1 and member then call('ZREM', key, member) end
       call('PEXPIREAT', key, expiry(idle_at, to_store_time))
     else
-      call('SET', key, state, 'PXAT', expiry(idle_at, to_store_time))
+      call('SET', key, histories and state .. refunds or state, 'PXAT', expiry(idle_at, to_store_time))
     end
+    local last = addresses_key and require('addresses').remember(addresses_key, key, idle_at, now)
+    if last then call('PEXPIREAT', addresses_key, expiry(last, to_store_time)) end
   end
   if records then state = records .. state end
   return is_paid and state or pack('<dd', -1, scopes_wait) .. state
 end
 
 local keys, answers, seen, at = KEYS, {}, {}, 1
-local states = call('MGET', unpack(keys))
-for n, request in ipairs(ARGV) do
-  local uses, key, state, host_key = request:byte(), nil, nil, nil
-  if uses ~= HOST_KEY then
+local states, is_sharded = call('MGET', unpack(keys)), ARGV[1] == '1'
+for n = 1, #ARGV - 1 do
+  local request = ARGV[n + 1]
+  local uses, key, state, host_key, addresses_key = request:byte(), nil, nil, nil, nil
+  if uses % HOST_KEY >= ACCOUNT_KEY then
     key, state, at = keys[at], states[at], at + 1
     if seen[key] then state = call('MGET', key)[1] end
     seen[key] = true
   end
-  if uses ~= ACCOUNT_KEY then host_key, at = keys[at], at + 1 end
+  if uses % SPARE_KEY >= HOST_KEY then host_key, at = keys[at], at + 1 end
+  -- The spare key is never stored, so Cluster runs a script that names it only while the slot stays.
+  local has_spare_key = uses % ADDRESSES_KEY >= SPARE_KEY
+  if has_spare_key then at = at + 1 end
+  if uses >= ADDRESSES_KEY then addresses_key, at = keys[at], at + 1 end
   -- One account's failure is no other's.
-  local is_ok, answer = pcall(decide, request, key, state, host_key)
+  local is_ok, answer = pcall(decide, request, key, state, host_key, addresses_key, is_sharded and not has_spare_key)
+  is_ok = is_ok or answer == require('set').NEEDS_SPARE_KEY
   answers[n] = is_ok and answer or { err = type(answer) == 'table' and answer.err or answer }
 end
 return answers

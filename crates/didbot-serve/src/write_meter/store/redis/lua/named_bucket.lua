@@ -1,6 +1,7 @@
--- A named bucket. Its payload is its level, its history and its epoch.
+-- A named bucket. Its payload is its level, its history and its epoch. Its latest refunds are in a
+-- member of their own, after their epoch, so that a charge need not copy them.
 
--- luacheck: std lua51, read globals redis struct
+-- luacheck: std lua51, read globals struct
 
 local amount, bucket, set = require('amount'), require('bucket'), require('set')
 
@@ -53,8 +54,10 @@ end
 
 function named.refund(c)
   if not c.stored.payload or struct.unpack('<d', c.mark, EPOCH_AT) ~= c.epoch then return end
-  local log = c.set.key .. ':' .. redis.sha1hex(c.stored.prefix .. struct.pack('<dd', c.epoch, c.reset_epoch))
-  bucket.refund(c.bucket, c.terms.cost, bucket.read(c.mark, 1, 33, c.now), log, c.key_expiry(c.stored.idle_at))
+  local log, epoch = set.load(c.set, c.scope, c.name, '\4'), struct.pack('<d', c.epoch)
+  local refunds = log.payload and log.payload:sub(1, 8) == epoch and log.payload:sub(9) or ''
+  refunds = bucket.refund(c.bucket, c.terms.cost, bucket.read(c.mark, 1, 33, c.now), refunds)
+  set.save(log, epoch .. refunds, c.stored.idle_at)
   if c.bucket.refunded[1] > amount.CENTURY then start_epoch(c) end
   save(c)
 end

@@ -4,7 +4,7 @@
 --   'c' epoch                                   the account's last reset
 --   'i' idle_at scope                           a scope value, and when all its counters are idle
 --   'w' scope name '\0' idle_at serial          one call in a window of calls
---   'w' scope name tag payload idle_at 0        any other counter; its tag is '\1', '\2' or '\3'
+--   'w' scope name tag payload idle_at 0        any other counter; its tag is '\1' to '\4'
 --
 -- These numbers are big-endian doubles, which sort as their values do and start below byte 255.
 
@@ -17,11 +17,13 @@ local call, pack, unpack = redis.call, struct.pack, struct.unpack
 ---@field now integer
 ---@field exists boolean whether the key may be read as a sorted set
 ---@field is_string boolean whether the key holds an account's state alone
+---@field may_be_moving boolean whether the key's slot may be on its way to another node
 
 local set = {
   -- The scope of a limit that is counted for the whole account.
   UNSCOPED = string.rep('\0', 16),
   LAST = '\255',
+  NEEDS_SPARE_KEY = 'spare',
 }
 
 ---@type fun(number: integer): string
@@ -76,8 +78,8 @@ end
 ---@type fun(s: Set, member: string)
 function set.add(s, member)
   if s.is_string then
-    -- A slot that is moving away takes no new key. Fail on another before this one is gone.
-    call('MGET', s.key .. '-')
+    -- A slot that is moving away would not take the key back. Nothing has been written so far.
+    if s.may_be_moving then error(set.NEEDS_SPARE_KEY, 0) end
     call('DEL', s.key)
   end
   s.exists, s.is_string = true, false
