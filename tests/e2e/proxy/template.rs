@@ -173,6 +173,7 @@ async fn callers_with_no_account_cannot_take_the_relays_bucket_from_those_with_o
         let path = format!("/@atproto/oauth-provider/~api/{endpoint}");
         host.post(Caller::Address(number), &path, 200).await;
     }
+    assert!(host.most_in(DAY) > 50);
     let start = Instant::now();
     for _ in 0..300 {
         assert_eq!(host.post(Caller::Account(0), CREATE, 300).await, 200);
