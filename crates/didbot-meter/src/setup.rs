@@ -122,8 +122,8 @@ impl Setup {
         {
             let (keep, longest) = (duration(self.keep()), duration(longest));
             let message = format_args!(
-                "{keep}, but a limit takes {longest} to come back in full, so a restart or a reload \
-                 forgets part of what was spent"
+                "{keep}, but a limit takes {longest} to come back in full, so a restart forgets \
+                 part of what was spent"
             );
             warnings.add("proxy.keep", message);
         }

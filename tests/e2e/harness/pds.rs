@@ -67,9 +67,14 @@ impl Pds {
         self.description["plcUrl"].as_str().unwrap()
     }
 
+    /// Where it keeps its data.
+    pub fn folder(&self) -> &Path {
+        Path::new(self.description["dataDir"].as_str().unwrap())
+    }
+
     /// One of its SQLite files, such as `account`.
     pub fn database(&self, name: &str) -> Connection {
-        let path = format!("{}/{name}.sqlite", self.description["dataDir"].as_str().unwrap());
+        let path = self.folder().join(format!("{name}.sqlite"));
         Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY).unwrap()
     }
 

@@ -106,6 +106,13 @@ impl Program {
         assert!(self.process.0.wait().unwrap().success(), "{}", self.log());
     }
 
+    /// In bytes: `VmRSS` is what it holds now, and `VmHWM` the most that it has held. Needs Linux.
+    pub fn memory(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.0.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
+    }
+
     /// All that it has written to stderr.
     pub fn log(&self) -> String {
         fs::read_to_string(self.dir.path().join("log")).unwrap()

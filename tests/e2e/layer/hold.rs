@@ -149,3 +149,17 @@ async fn a_crowd_is_held_up_to_the_bounds_and_makes_few_attempts() {
     let refused = refused_of(vec!["alice".into(); 2_500]).await;
     assert!((1_500 - at_once.unwrap() as usize..=1_500).contains(&refused), "{refused}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_account_gets_half_of_a_lower_maximum_and_a_maximum_of_0_refuses_the_held_at_once() {
+    let meter = meter(SLOW);
+    meter.set_max_held(4);
+    let calls = join_all([(); 5].map(|()| send(&meter, "alice", write())));
+    let shut_down = async {
+        sleep(ms(400)).await;
+        meter.set_max_held(0);
+    };
+    let ends = join(calls, shut_down).await.0;
+    let ends = Vec::from_iter(ends.into_iter().map(|end| end.map_err(|(took, _)| took)));
+    assert_eq!(ends, [Ok(0), Ok(0), Err(400), Err(400), Err(0)]);
+}

@@ -587,7 +587,14 @@ async fn a_restart_on_a_disk_that_is_really_full_forgets_no_write() {
     until("the disk is mounted", async || inside.join("mounted").exists()).await;
     let serve = || {
         let mut command = Command::new("nsenter");
-        command.args(["-U", "-m", "--preserve-credentials", "--wd=.", "-t", &disk.0.id().to_string()]);
+        command.args([
+            "-U",
+            "-m",
+            "--preserve-credentials",
+            "--wd=.",
+            "-t",
+            &disk.0.id().to_string(),
+        ]);
         command.arg(Program::command().get_program());
         Program::serve_with(command, &state.config(1_000, ""), &state.upstream)
     };

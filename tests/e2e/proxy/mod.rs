@@ -12,12 +12,14 @@ mod events;
 mod faults;
 mod follows;
 mod fronts;
+mod hold;
 mod init;
 mod issuers;
 mod journal;
 mod lifecycle;
 mod log_size;
 mod metrics;
+mod payers;
 mod relay;
 mod reload;
 mod replay;
@@ -29,6 +31,8 @@ mod stays_up;
 #[cfg(target_os = "linux")]
 mod strain;
 mod template;
+#[cfg(target_os = "linux")]
+mod uploads;
 mod walkthrough;
 mod wire;
 mod writes;

@@ -177,10 +177,10 @@ async fn a_silent_pds_gives_504_but_a_slow_caller_does_not() {
 }
 
 #[tokio::test]
-async fn a_streamed_body_that_stalls_gets_408_and_stays_charged() {
+async fn a_streamed_body_that_stalls_gets_408_and_what_arrived_stays_charged() {
     let proxy = in_front_of(echo(), &frozen(10, "limits.body_timeout = '50ms'")).await;
     let stalled =
         wire::send(&proxy.url, &[wire::head(CREATE, ALICE, "", 2).as_bytes(), b"{"]).await;
     assert_eq!(wire::status(stalled).await, Some(408));
-    assert_eq!(spent(&proxy, ALICE).await, (1, 2));
+    assert_eq!(spent(&proxy, ALICE).await, (1, 1));
 }

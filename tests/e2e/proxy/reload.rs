@@ -9,9 +9,10 @@ use tokio::{io::AsyncWriteExt, sync::Notify};
 
 use super::{
     journal::{BOB, NAMED_LIMITS, State, budgets, spend_some_of_everything, write},
-    status::{health, page},
+    status::health,
     *,
 };
+use crate::harness::program::free_port;
 
 #[tokio::test]
 async fn every_limit_survives_a_reload_with_a_journal_or_without() {
@@ -39,8 +40,6 @@ async fn a_changed_budget_binds_at_once_on_an_open_connection_and_what_was_spent
     assert_eq!([send().await, send().await, send().await], [200, 200, 429]);
     assert!(proxy.reload(&state.config(3, "meter.mode = 'shadow'")).await);
     assert_eq!((send().await, &health(&proxy).await["mode"]), (200, &json!("shadow")));
-    let is_alone = async || page(&proxy, "/metrics").await.contains("didbot_accounts_tracked 1\n");
-    until("the earlier meters are dropped", is_alone).await;
 }
 
 #[tokio::test]
@@ -50,6 +49,11 @@ async fn a_bad_file_is_logged_and_changes_nothing() {
     write(&proxy, ALICE, 2).await;
     for (config, error) in [
         ("[writes".into(), "didbot.toml"),
+        (String::new(), "didbot.toml"),
+        (
+            state.config(9, &format!("store.url = 'redis://127.0.0.1:{}'", free_port())),
+            "needs a restart",
+        ),
         (state.config(0, ""), "writes.ops_burst"),
         (state.config(9, "proxy.jwt_secret_file = 'absent'"), "proxy.jwt_secret_file absent"),
     ] {
@@ -61,7 +65,9 @@ async fn a_bad_file_is_logged_and_changes_nothing() {
         );
     }
     assert_eq!(write(&proxy, ALICE, 2).await, [200, 429]);
-    assert_eq!(health(&proxy).await["config"], "stale");
+    let stale = health(&proxy).await;
+    assert_eq!(stale["config"], "stale");
+    assert!(stale["problems"].to_string().contains("proxy.jwt_secret_file absent"), "{stale}");
 
     assert!(proxy.reload(&state.config(4, "proxy.keep = '2d'")).await);
     assert!(proxy.log().contains("proxy.keep has changed, which takes effect only at a restart"));
@@ -98,7 +104,7 @@ async fn twenty_reloads_under_load_fail_no_write_and_keep_the_bound() {
     };
     let admitted = tokio::join!(join_all((0..8).map(|_| load())), reload).0.concat();
     for n in 0..account.get() {
-        assert_eq!(admitted.iter().filter(|&&it| it == n).count(), 40, "account {n}");
+        assert_eq!(admitted.iter().filter(|&&account| account == n).count(), 40, "account {n}");
         assert_eq!(spent(&proxy, &format!("did:plc:{n}")).await.0, 40, "account {n}");
     }
 }
@@ -140,10 +146,60 @@ async fn a_write_in_flight_during_a_reload_is_still_refunded() {
     let proxy = state.serve(5, "");
     let reload = async {
         state.until_it_has("calls", 1).await;
-        assert!(proxy.reload(&state.config(6, "")).await);
+        assert!(proxy.reload(&state.config(5, NAMED_LIMITS)).await);
         assert_eq!(spent(&proxy, BOB).await.0, 1);
         answer.notify_one();
     };
     assert_eq!(tokio::join!(write(&proxy, BOB, 1), reload).0, [400]);
     assert_eq!(spent(&proxy, BOB).await.0, 0);
+}
+
+#[tokio::test]
+async fn a_reload_does_not_read_the_journal_and_gives_no_fresh_burst_without_one() {
+    let state = State::new().await;
+    let proxy = state.serve(3, "");
+    assert_eq!(write(&proxy, ALICE, 2).await, [200, 200]);
+    state.until_it_has("calls", 2).await;
+    // The journal's two calls would have used this up.
+    let config =
+        state.config(3, "windows.new = { routes = ['createRecord'], limit = 2, period = '1d' }");
+    assert!(proxy.reload(&config).await);
+    assert_eq!(budgets(&proxy).await[0]["windows"]["new"]["remaining"], 2);
+
+    std::fs::rename(state.dir(), state.dir().with_extension("gone")).unwrap();
+    // With a file in its place, no journal can be opened.
+    std::fs::write(state.dir(), "").ok();
+    assert!(proxy.reload(&config).await);
+    assert_eq!(write(&proxy, ALICE, 2).await, [200, 429]);
+}
+
+#[tokio::test]
+async fn writes_in_flight_still_count_after_a_reload() {
+    let config = frozen(10, "calls.in_flight = 2");
+    let proxy = in_front_of(echo(), &config).await;
+    let mut in_flight = Vec::new();
+    for count in 1..=2 {
+        let head = wire::head(CREATE, ALICE, "", 2);
+        in_flight.push(wire::send(&proxy.url, &[head.as_bytes()]).await);
+        until("it is admitted", async || spent(&proxy, ALICE).await.0 == count).await;
+        assert!(proxy.reload(&config).await);
+    }
+    assert_eq!(write(&proxy, ALICE, 1).await, [429]);
+}
+
+#[tokio::test]
+async fn bodies_in_memory_still_count_after_a_reload() {
+    let config = frozen(1_000, "limits.max_buffered_bytes = 4_000_000");
+    let proxy = in_front_of(echo(), &config).await;
+    let batch = format!(r#"{{"writes":[{{}}]}}{}"#, " ".repeat(900_000));
+    let send = async || json_of(post(&proxy, APPLY, BOB).body(batch.clone())).await.0;
+
+    let mut stalled = Vec::new();
+    while send().await == 200 {
+        assert!(stalled.len() < 30, "the buffers never filled");
+        let head = wire::head(APPLY, &format!("did:plc:{}", stalled.len()), "", 900_000);
+        stalled.push(wire::send(&proxy.url, &[head.as_bytes(), &[b' '; 300_000]]).await);
+        assert!(proxy.reload(&config).await);
+    }
+    assert_eq!(send().await, 503);
 }

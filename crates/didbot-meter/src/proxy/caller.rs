@@ -24,6 +24,7 @@ use tokio::{
 const TIME_PER_BYTE: Duration = Duration::from_nanos(15_625);
 
 pub(crate) struct Caller {
+    pub(super) peer: SocketAddr,
     /// As it is appended to `X-Forwarded-For`.
     pub(super) address: HeaderValue,
     state: Mutex<State>,
@@ -75,6 +76,7 @@ impl Caller {
             behind_since: now,
         };
         let caller = Arc::new(Self {
+            peer,
             address: address.expect("an IP address is a header value"),
             state: Mutex::new(State { stream: Some(stream), progress }),
         });

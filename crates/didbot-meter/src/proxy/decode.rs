@@ -29,8 +29,8 @@ use super::{caller::Caller, keyed_semaphore::KeyedSemaphore};
 const DECODERS_PER_ACCOUNT: usize = 2;
 /// A few bytes of brotli can make its decoder fill a window of 16 MiB, so all accounts share a few.
 /// A small body is received whole and then has a decoder that no slow caller can hold.
-const SMALL_BROTLI_BYTES: u64 = 64 * 1024;
-const SMALL_BROTLI_DECODERS: usize = 1;
+const SMALL_BODY_BYTES: u64 = 64 * 1024;
+const SMALL_BODY_DECODERS: usize = 1;
 /// An account has one at a time, so it cannot hold them all.
 const LARGE_BROTLI_DECODERS: usize = 2;
 const CHUNK_BYTES: usize = 16 * 1024;
@@ -74,31 +74,33 @@ impl Encoding {
 
 pub(super) struct Decoders {
     of_account: KeyedSemaphore,
-    small_brotli: Semaphore,
+    without_account: Semaphore,
+    small: Semaphore,
     large_brotli: Semaphore,
     large_brotli_of_account: KeyedSemaphore,
-    /// Ends a body that the meter does not limit: in shadow mode, or on a route that counts no bytes.
-    max_decoded_bytes: u64,
+}
+
+impl Default for Decoders {
+    fn default() -> Self {
+        Self {
+            of_account: KeyedSemaphore::new(DECODERS_PER_ACCOUNT),
+            without_account: Semaphore::new(DECODERS_PER_ACCOUNT),
+            small: Semaphore::new(SMALL_BODY_DECODERS),
+            large_brotli: Semaphore::new(LARGE_BROTLI_DECODERS),
+            large_brotli_of_account: KeyedSemaphore::new(1),
+        }
+    }
 }
 
 impl Decoders {
-    pub(super) fn new(max_decoded_bytes: u64) -> Self {
-        Self {
-            of_account: KeyedSemaphore::new(DECODERS_PER_ACCOUNT),
-            small_brotli: Semaphore::new(SMALL_BROTLI_DECODERS),
-            large_brotli: Semaphore::new(LARGE_BROTLI_DECODERS),
-            large_brotli_of_account: KeyedSemaphore::new(1),
-            max_decoded_bytes,
-        }
-    }
-
     /// Has `handle` answer the decoded request. Decoding ends with the answer, so the rest of a
     /// refused body is discarded undecoded.
     pub(super) async fn run<F: Future<Output = Response<Body>>>(
         &self,
-        account: Account,
+        account: Option<Account>,
         caller: &Caller,
         encoding: Encoding,
+        max_bytes: u64,
         request: Request<Body>,
         handle: impl FnOnce(Request<Body>) -> F,
     ) -> Response<Body> {
@@ -110,7 +112,7 @@ impl Decoders {
         let (chunks, decoded) = mpsc::channel(1);
         let mut answer = pin!(handle(Request::from_parts(head, body_of(decoded))));
         let decode = async {
-            let mut output = Output { chunks, bytes: 0, max_bytes: self.max_decoded_bytes };
+            let mut output = Output { chunks, bytes: 0, max_bytes };
             if let Err(error) = self.decode(account, caller, encoding, raw, &mut output).await {
                 output.chunks.send(Err(error)).await.ok();
             }
@@ -126,25 +128,32 @@ impl Decoders {
     /// Sends the decoded chunks, and then an empty one.
     async fn decode(
         &self,
-        account: Account,
+        account: Option<Account>,
         caller: &Caller,
         encoding: Encoding,
         raw: Body,
         output: &mut Output,
     ) -> io::Result<()> {
+        let mut raw = StreamReader::new(raw.into_data_stream().map_err(io::Error::other));
+        let Some(account) = account else {
+            // Anyone can send these, so none may keep a decoder while it stalls.
+            let (whole, true) = read_start(&mut raw).await? else {
+                return Err(io::Error::other("it is too large to decode without an account"));
+            };
+            let _of_all = self.without_account.acquire().await;
+            return self.decode_small(encoding, &whole, output).await;
+        };
+
         // A body that waits for a decoder is as good as stalled, since stalled bodies have them all.
         caller.set_awaited(true);
         let _of_account = self.of_account.acquire(account.clone()).await;
-        let mut raw = StreamReader::new(raw.into_data_stream().map_err(io::Error::other));
+        caller.set_awaited(false);
         if !matches!(encoding, Encoding::Brotli) {
             return output.send_all(encoding.decoder(raw)).await;
         }
-
-        let mut start = Vec::new();
-        (&mut raw).take(SMALL_BROTLI_BYTES).read_to_end(&mut start).await?;
-        if raw.fill_buf().await?.is_empty() {
-            caller.set_awaited(false);
-            return self.decode_small_brotli(&start, output).await;
+        let (start, is_whole) = read_start(&mut raw).await?;
+        if is_whole {
+            return self.decode_small(encoding, &start, output).await;
         }
         caller.set_awaited(true);
         let _large_of_account = self.large_brotli_of_account.acquire(account).await;
@@ -155,10 +164,15 @@ impl Decoders {
 
     /// Has the decoder for one turn at a time, so that a write that is held, or that decodes to a
     /// large blob, keeps nobody else waiting for long. Each turn must begin at the start again.
-    async fn decode_small_brotli(&self, raw: &[u8], output: &mut Output) -> io::Result<()> {
+    async fn decode_small(
+        &self,
+        encoding: Encoding,
+        raw: &[u8],
+        output: &mut Output,
+    ) -> io::Result<()> {
         loop {
-            let permit = self.small_brotli.acquire().await;
-            let (mut decoder, began) = (Encoding::Brotli.decoder(raw), Instant::now());
+            let permit = self.small.acquire().await;
+            let (mut decoder, began) = (encoding.decoder(raw), Instant::now());
             copy(&mut (&mut decoder).take(output.bytes), &mut sink()).await?;
             // A turn grows with the work that it repeats, so that there are few.
             let turn = MIN_TURN.max(4 * began.elapsed());
@@ -169,6 +183,14 @@ impl Decoders {
             drop(output.chunks.reserve().await);
         }
     }
+}
+
+/// Reads as much as a small body has, and says whether that was all.
+async fn read_start(mut raw: impl AsyncBufRead + Unpin) -> io::Result<(Vec<u8>, bool)> {
+    let mut start = Vec::new();
+    (&mut raw).take(SMALL_BODY_BYTES).read_to_end(&mut start).await?;
+    start.shrink_to_fit();
+    Ok((start, raw.fill_buf().await?.is_empty()))
 }
 
 /// Where a decoded body goes.

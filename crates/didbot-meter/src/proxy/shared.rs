@@ -1,7 +1,8 @@
-//! All that the proxy builds from one config.
+//! What the worker threads share.
 
 use std::{hash::RandomState, sync::Arc, time::Duration};
 
+use didbot_budget::Policy;
 use didbot_serve::write_meter::{WriteMeter, WriteMeterLayer};
 use tokio::time::sleep;
 
@@ -18,19 +19,22 @@ use crate::{
 /// How far past the largest limit a body that the meter lets by is decoded.
 const DECODED_SLACK_BYTES: u64 = 64 << 20;
 
-/// What the worker threads share.
+/// A reload makes a new one, around the same meter, recorder and decoders.
 pub(crate) struct Shared {
     pub(crate) meter: WriteMeter,
-    pub(super) recorder: Arc<Recorder>,
-    /// For requests that are not writes. It checks the token of a budget request, and of no other.
+    pub(crate) recorder: Arc<Recorder>,
+    pub(super) decoders: Arc<Decoders>,
+    pub(super) hasher: RandomState,
+    pub(super) policy: Arc<Policy>,
+    /// Whether an address pays for an unlisted write that has no account.
+    pub(super) has_addresses: bool,
+    pub(super) write_layer: WriteMeterLayer,
+    /// For requests that nobody pays for. It checks the token of a budget request.
     pub(super) read_layer: WriteMeterLayer,
     pub(super) identity: Arc<Identity>,
-    pub(super) decoders: Decoders,
-    pub(super) hasher: RandomState,
     bypass_key: Option<BypassKey>,
     upstream: Address,
     upstream_timeout: Duration,
-    max_blob_bytes: u64,
 }
 
 impl Shared {
@@ -40,19 +44,32 @@ impl Shared {
             SecretSource::Env(name) => Secret::from_env(name)?,
             SecretSource::File(path) => Secret::from_file(path)?,
         }));
-        let largest = setup.policy.largest_body();
         Ok(Self {
+            write_layer: meter.layer(),
             read_layer: meter.layer().authenticate::<SignedIn, _>(Arc::clone(&identity)),
             meter,
             recorder,
-            identity,
+            decoders: Arc::default(),
             hasher: RandomState::new(),
-            decoders: Decoders::new(largest.saturating_add(DECODED_SLACK_BYTES)),
+            policy: Arc::clone(&setup.policy),
+            has_addresses: setup.config.addresses.is_some(),
+            identity,
             bypass_key: setup.bypass_key_env.as_deref().map(BypassKey::from_env).transpose()?,
             upstream: setup.upstream.clone(),
             upstream_timeout: setup.upstream_timeout,
-            max_blob_bytes: setup.policy.options().max_blob_bytes.unwrap_or(u64::MAX),
         })
+    }
+
+    /// Reloads the meter, and gives what goes with its new config. An error changes nothing.
+    pub(crate) fn reload(&self, setup: &Setup) -> anyhow::Result<Self> {
+        let new = Self::new(setup, Arc::clone(&self.recorder))?;
+        self.meter.reload(&setup.config)?;
+        Ok(Self { decoders: Arc::clone(&self.decoders), hasher: self.hasher.clone(), ..new })
+    }
+
+    /// Ends a body that the meter does not limit: in shadow mode, or on a route that counts no bytes.
+    pub(super) fn max_decoded_bytes(&self) -> u64 {
+        self.policy.largest_body().saturating_add(DECODED_SLACK_BYTES)
     }
 
     /// The key for a write that was just admitted. In shadow mode the PDS's limits are the only
@@ -72,7 +89,8 @@ impl Shared {
     /// Asks the PDS for its blob limit. The two are often started together, so this waits a moment
     /// first, and tries for some minutes.
     pub(crate) fn warn_if_pds_takes_larger_blobs(&self) -> impl Future<Output = ()> + use<> {
-        let (upstream, ours) = (self.connect(), self.max_blob_bytes);
+        let upstream = self.connect();
+        let ours = self.policy.options().max_blob_bytes.unwrap_or(u64::MAX);
         async move {
             for seconds in [1, 2, 4, 8, 15, 30, 60, 120] {
                 sleep(Duration::from_secs(seconds)).await;

@@ -219,10 +219,10 @@ fn silent(open: &[Progress], now: Instant) -> Vec<usize> {
 
 /// The next few connections that must make room. `open` has the oldest first.
 ///
-/// A quarter of all places is spared for quiet WebSockets, and a quarter for accounts' uploads that
+/// A quarter of all places is spared for quiet WebSockets, and an eighth for accounts' uploads that
 /// keep moving. Anyone can have more of those, so the others count as stalled.
 fn longest_stalled(open: &[Progress], max_connections: usize, now: Instant) -> Vec<usize> {
-    let (mut websockets, mut uploads) = (max_connections / 4, max_connections / 4);
+    let (mut websockets, mut uploads) = (max_connections / 4, max_connections / 8);
     let mut uploads_of_account = HashMap::new();
     let spare = |places: &mut usize| places.checked_sub(1).map(|left| *places = left).is_some();
 

@@ -24,7 +24,7 @@ use tower::ServiceExt;
 
 use self::{
     listener::Listener,
-    reload::{Reloader, Source, assemble},
+    reload::{Reloader, Source},
     worker::Worker,
 };
 use crate::{
@@ -32,6 +32,7 @@ use crate::{
     cli::output::print,
     counters,
     journal::{Journal, recorder::Recorder},
+    proxy::Shared,
     setup::{Flags, Setup},
 };
 
@@ -53,9 +54,10 @@ async fn serve(source: Source) -> anyhow::Result<()> {
     // Until it has a handler, SIGHUP ends the process.
     let hangup = signal(SignalKind::hangup())?;
     let setup = source.read()?;
-    let section = setup.config.proxy.clone();
+    let started_with = setup.config.proxy.clone();
     let threads = available_parallelism().map_or(1, NonZeroUsize::get).min(MAX_WORKERS);
-    let listener = Listener::bind(setup.listen, max_connections(&setup, threads)?)?;
+    let max_connections = max_connections(&setup, threads)?;
+    let listener = Listener::bind(setup.listen, max_connections)?;
     let admin_listener = setup
         .admin_listen
         .map(|address| Listener::bind(address, MAX_ADMIN_CONNECTIONS))
@@ -65,11 +67,13 @@ async fn serve(source: Source) -> anyhow::Result<()> {
     let exporter =
         setup.admin_listen.map(|_| PrometheusBuilder::new().install_recorder()).transpose()?;
     counters::start_at_zero();
-    let journal = Arc::new(Journal::open(section.state_dir.clone(), setup.keep()));
+    let journal = Arc::new(Journal::open(started_with.state_dir.clone(), setup.keep()));
     let history = (exporter.is_some() || journal.has_file()).then(|| Arc::new(History::new()));
     let observer = history.clone().map(|history| history as _);
     let recorder = Arc::new(Recorder::start(&setup.config, Arc::clone(&journal), observer)?);
-    let current = watch::Sender::new(assemble(&setup, &recorder)?);
+    // A held write keeps its connection, and must leave room for others.
+    recorder.meter.set_max_held(max_connections.div_ceil(2));
+    let current = watch::Sender::new(reload::current(&setup, Shared::new(&setup, recorder)?));
     let (reloads, reload_requests) = mpsc::channel(1);
     let admin = history.map(|history| {
         Admin::new(
@@ -85,7 +89,7 @@ async fn serve(source: Source) -> anyhow::Result<()> {
     let workers = (0..threads)
         .map(|_| Worker::start(Arc::clone(&shared)))
         .collect::<Result<Arc<[_]>, _>>()?;
-    let signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+    let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
 
     let mut ready = format!("listening on http://{}\n", listener.address()?);
     if let Some(((listener, exporter), admin)) = admin_listener.zip(exporter).zip(admin.clone()) {
@@ -99,18 +103,20 @@ async fn serve(source: Source) -> anyhow::Result<()> {
     tracing::info!(upstream = %setup.upstream, enforced = shared.meter.is_enforced(), "metering");
     print(&ready)?;
     tokio::spawn(shared.warn_if_pds_takes_larger_blobs());
-    drop(shared);
-    let reloader = Reloader {
-        source,
-        started_with: section,
-        recorder,
-        workers: Arc::clone(&workers),
-        current,
-    };
-    tokio::spawn(Arc::new(reloader).run(hangup, reload_requests));
+    let reloader = Reloader { source, started_with, workers: Arc::clone(&workers), current };
+    tokio::spawn(reloader.run(hangup, reload_requests));
 
+    let stop = watch::Sender::new(());
+    accept_until_signal(listener, &workers, &mut signals, &stop).await;
+    tracing::info!("finishing the requests in flight; a second signal stops at once");
+    shared.meter.set_max_held(0);
+    sleep(SETTLE).await;
+    stop.send_replace(());
     let longest_write = setup.config.limits.body_timeout.0.saturating_add(setup.upstream_timeout);
-    let result = accept_until_stopped(listener, &workers, signals, longest_write).await;
+    let result = tokio::select! {
+        _ = timeout(longest_write, stop.closed()) => Ok(()),
+        () = signals.next() => Err(anyhow::anyhow!("stopped with requests in flight")),
+    };
     journal.close();
     result
 }
@@ -132,29 +138,17 @@ fn max_connections(setup: &Setup, workers: usize) -> anyhow::Result<usize> {
     Ok(possible.min(setup.max_connections))
 }
 
-async fn accept_until_stopped(
+async fn accept_until_signal(
     mut listener: Listener,
     workers: &[Worker],
-    mut signals: Signals,
-    longest_write: Duration,
-) -> anyhow::Result<()> {
-    let stop = watch::Sender::new(());
+    signals: &mut Signals,
+    stop: &watch::Sender<()>,
+) {
     for worker in workers.iter().cycle() {
-        let accepted = tokio::select! {
-            biased;
-            accepted = listener.accept() => accepted,
+        tokio::select! {
+            accepted = listener.accept() => worker.serve(accepted, stop.subscribe()),
             () = signals.next() => break,
-        };
-        worker.serve(accepted, stop.subscribe());
-    }
-
-    drop(listener);
-    tracing::info!("finishing the requests in flight; a second signal stops at once");
-    sleep(SETTLE).await;
-    stop.send_replace(());
-    tokio::select! {
-        _ = timeout(longest_write, stop.closed()) => Ok(()),
-        () = signals.next() => anyhow::bail!("stopped with requests in flight"),
+        }
     }
 }
 

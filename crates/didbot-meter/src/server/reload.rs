@@ -1,19 +1,18 @@
-//! SIGHUP: reads the config again, and swaps in a new proxy while the sockets stay open.
+//! SIGHUP: reads the config again, and reloads the meter in place.
 
 use std::{path::PathBuf, sync::Arc};
 
+use anyhow::Context;
 use didbot_serve::write_meter::config::ProxySection;
 use tokio::{
     signal::unix::Signal,
     sync::{mpsc, watch},
-    task::spawn_blocking,
 };
 
 use super::worker::Worker;
 use crate::{
     admin::{Current, ReloadRequest},
     cli::pds_warnings,
-    journal::recorder::Recorder,
     proxy::Shared,
     setup::{Flags, Setup},
     template,
@@ -27,59 +26,50 @@ pub(super) struct Source {
 
 impl Source {
     pub(super) fn read(&self) -> anyhow::Result<Setup> {
-        let text = match &self.file {
-            Some(file) => template::read_whole(file)?,
-            None => template::without_file(),
+        let config = match &self.file {
+            Some(file) => {
+                template::read_whole(file)?.parse().with_context(|| file.display().to_string())?
+            }
+            None => template::without_file().parse()?,
         };
-        let setup = Setup::new(text.parse()?, self.flags.clone())?;
+        let setup = Setup::new(config, self.flags.clone())?;
         let of_pds = pds_warnings::warnings(&setup.policy, true);
         let warnings = [of_pds, setup.blob_limit_warnings(), setup.keep_warnings()];
-        for warning in warnings.into_iter().flat_map(|it| it.0) {
+        for warning in warnings.into_iter().flat_map(|findings| findings.0) {
             tracing::warn!("{warning}");
         }
         Ok(setup)
     }
 }
 
-pub(super) fn assemble(setup: &Setup, recorder: &Arc<Recorder>) -> anyhow::Result<Current> {
-    let shared = Arc::new(Shared::new(setup, Arc::clone(recorder))?);
-    let (policy, upstream) = (setup.policy.clone(), Arc::new(shared.connect()));
-    Ok(Current {
-        shared,
+pub(super) fn current(setup: &Setup, shared: Shared) -> Current {
+    Current {
+        upstream: Arc::new(shared.connect()),
+        shared: Arc::new(shared),
         config: Arc::new(setup.config.clone()),
-        policy,
-        upstream,
+        policy: Arc::clone(&setup.policy),
         reload_error: None,
-    })
+    }
 }
 
 pub(super) struct Reloader {
     pub(super) source: Source,
     /// `[proxy]` as it was at the start.
     pub(super) started_with: ProxySection,
-    pub(super) recorder: Arc<Recorder>,
     pub(super) workers: Arc<[Worker]>,
     pub(super) current: watch::Sender<Current>,
 }
 
 impl Reloader {
     /// One reload runs at a time. Signals that come during it cause one more.
-    pub(super) async fn run(
-        self: Arc<Self>,
-        mut hangup: Signal,
-        mut requests: mpsc::Receiver<ReloadRequest>,
-    ) {
+    pub(super) async fn run(self, mut hangup: Signal, mut requests: mpsc::Receiver<ReloadRequest>) {
         loop {
             let request = tokio::select! {
                 Some(()) = hangup.recv() => None,
                 Some(request) = requests.recv() => Some(request),
                 else => return,
             };
-            self.recorder.restored().await;
-            let reloader = Arc::clone(&self);
-            let reloaded = spawn_blocking(move || reloader.reload()).await;
-            let outcome = reloaded.unwrap_or_else(|panic| Err(panic.into()));
-            let outcome = outcome.map_err(|error| format!("{error:#}"));
+            let outcome = self.reload().await.map_err(|error| format!("{error:#}"));
             if let Err(reason) = &outcome {
                 self.current.send_modify(|current| current.reload_error = Some(reason.clone()));
                 tracing::error!("the config was not reloaded, and nothing has changed: {reason}");
@@ -90,10 +80,12 @@ impl Reloader {
         }
     }
 
-    fn reload(&self) -> anyhow::Result<()> {
+    async fn reload(&self) -> anyhow::Result<()> {
+        let shared = Arc::clone(&self.current.borrow().shared);
+        // The journal's calls are restored under one config.
+        shared.recorder.restored().await;
         let setup = self.source.read()?;
-        let current = assemble(&setup, &self.recorder)?;
-        self.recorder.meter.reload(&setup.config)?;
+        let current = current(&setup, shared.reload(&setup)?);
         for worker in self.workers.iter() {
             worker.switch_to(Arc::clone(&current.shared));
         }

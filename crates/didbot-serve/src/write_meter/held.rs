@@ -15,7 +15,10 @@ use std::{
 };
 
 use futures_util::future::join;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout_at},
+};
 
 use super::{
     refusal::{Cause, Exceeded},
@@ -24,7 +27,7 @@ use super::{
 };
 
 const MAX_FOR_ACCOUNT: usize = 1_000;
-const MAX_IN_ALL: usize = 10_000;
+const DEFAULT_MAX: usize = 10_000;
 
 /// Names one of an account's queues.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,11 +37,19 @@ pub(super) struct QueueId {
     pub(super) scope: Option<Key>,
 }
 
-#[derive(Default)]
 pub(super) struct HeldCalls {
     queues: Mutex<HashMap<Key, Vec<Queue>, Prehashed>>,
     /// Changed only under that lock, and read without it.
     count: AtomicUsize,
+    /// The most that are held at once. At 0, those that are held give up.
+    max: watch::Sender<usize>,
+}
+
+impl Default for HeldCalls {
+    fn default() -> Self {
+        let max = watch::Sender::new(DEFAULT_MAX);
+        Self { queues: Mutex::default(), count: AtomicUsize::new(0), max }
+    }
 }
 
 struct Queue {
@@ -51,6 +62,10 @@ struct Queue {
 }
 
 impl HeldCalls {
+    pub(super) fn set_max(&self, max: usize) {
+        self.max.send_replace(max);
+    }
+
     #[inline]
     pub(super) fn has_any_of(&self, payer: Key) -> bool {
         self.count.load(Relaxed) > 0 && lock(&self.queues).contains_key(&payer)
@@ -68,11 +83,14 @@ impl HeldCalls {
     /// A place at the end of a queue, unless too many calls are held.
     pub(super) fn join(&self, payer: Key, id: QueueId, amount: u64) -> Option<Place<'_>> {
         let mut all = lock(&self.queues);
-        if self.count.load(Relaxed) >= MAX_IN_ALL {
+        let max = *self.max.borrow();
+        if self.count.load(Relaxed) >= max {
             return None;
         }
         let queues = all.entry(payer).or_default();
-        if queues.iter().map(|queue| queue.calls).sum::<usize>() >= MAX_FOR_ACCOUNT {
+        if queues.iter().map(|queue| queue.calls).sum::<usize>()
+            >= MAX_FOR_ACCOUNT.min(max.div_ceil(2))
+        {
             return None;
         }
         let at = queues.iter().position(|queue| queue.id == id).unwrap_or_else(|| {
@@ -108,7 +126,7 @@ impl Place<'_> {
     ) -> Result<T, Cause> {
         let (_turn, prepared) = join(self.turn.lock(), timeout_at(deadline, meanwhile)).await;
         prepared.unwrap_or(Err(Cause::Exceeded(exceeded)))?;
-        let mut tries = 0;
+        let (mut tries, mut max) = (0, self.held.max.subscribe());
         loop {
             let exceeded = match attempt().await {
                 Err(Cause::Exceeded(exceeded)) if exceeded.can_be_held() => exceeded,
@@ -119,7 +137,10 @@ impl Place<'_> {
                 return Err(Cause::Exceeded(exceeded));
             };
             let spread = if exceeded.is_shared { backoff(tries) } else { Duration::ZERO };
-            sleep_until((due + spread).min(deadline)).await;
+            let holding_stops = max.wait_for(|max| *max == 0);
+            if timeout_at((due + spread).min(deadline), holding_stops).await.is_ok() {
+                return Err(Cause::Exceeded(exceeded));
+            }
             tries += 1;
         }
     }

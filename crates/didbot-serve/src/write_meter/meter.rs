@@ -57,6 +57,22 @@ impl WriteMeter {
         self.0.reload(config)
     }
 
+    /// Sets how many calls `[meter] hold` may keep waiting at once, in place of 10,000. One account
+    /// gets at most half of them, and at most 1,000.
+    ///
+    /// With 0, the calls that are held now are refused at once with their wait. Use that at the start
+    /// of a graceful shutdown, so that each of them gets an answer.
+    ///
+    /// ```
+    /// # use didbot_serve::write_meter::{Config, WriteMeter};
+    /// # let meter = WriteMeter::new(&Config::default())?;
+    /// meter.set_max_held(0);
+    /// # Ok::<(), didbot_serve::write_meter::ConfigError>(())
+    /// ```
+    pub fn set_max_held(&self, max: usize) {
+        self.0.held.set_max(max);
+    }
+
     /// The routes, limits and plans that it decides by now.
     pub fn policy(&self) -> Arc<Policy> {
         self.0.active().policy.clone()

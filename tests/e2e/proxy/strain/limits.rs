@@ -8,22 +8,22 @@ use super::*;
 async fn a_small_body_that_holds_gigabytes_is_refused_in_little_memory() {
     let proxy = in_front_of(echo(), &frozen(10, "")).await;
     let gzip_giant = wire::encode("gzip", &[0; 1 << 20]).repeat(4_096);
-    let before = memory(&proxy, "VmHWM");
+    let before = proxy.memory("VmHWM");
 
     for (encoding, giant) in [("gzip", gzip_giant), ("br", wire::BROTLI_GIANT.into())] {
         assert_eq!(json_of(compressed(&proxy, ALICE, encoding, giant)).await.0, 413, "{encoding}");
     }
-    assert!(memory(&proxy, "VmHWM") - before < 32 * MIB, "{before} to {}", memory(&proxy, "VmHWM"));
+    assert!(proxy.memory("VmHWM") - before < 32 * MIB, "{before} to {}", proxy.memory("VmHWM"));
     assert_eq!(spent(&proxy, ALICE).await, (0, 0));
 }
 
 #[tokio::test]
 async fn a_giant_blob_takes_no_more_than_the_blob_limit_and_a_window() {
     let proxy = in_front_of(echo(), &stock_config("")).await;
-    let before = memory(&proxy, "VmHWM");
+    let before = proxy.memory("VmHWM");
     let giant = post(&proxy, UPLOAD, ALICE).header("content-encoding", "br");
     assert_eq!(json_of(giant.body(wire::BROTLI_GIANT)).await.0, 413);
-    assert!(memory(&proxy, "VmHWM") - before < 80 * MIB, "{before} to {}", memory(&proxy, "VmHWM"));
+    assert!(proxy.memory("VmHWM") - before < 80 * MIB, "{before} to {}", proxy.memory("VmHWM"));
 }
 
 #[tokio::test]

@@ -89,7 +89,7 @@ async fn withstands(mode: &str, request: impl Fn(usize) -> Vec<u8>) {
     firehose.write_u8(7).await.unwrap();
     assert_eq!(firehose.read_u8().await.unwrap(), 7);
 
-    let peak = memory(&proxy, "VmHWM");
+    let peak = proxy.memory("VmHWM");
     println!("{}: {} MiB", thread::current().name().unwrap(), peak / MIB);
     assert!(peak < TOTAL, "{} MiB", peak / MIB);
 }
@@ -132,6 +132,37 @@ async fn callers_that_do_not_read_keep_to_the_total() {
 #[tokio::test]
 async fn websockets_keep_to_the_total() {
     withstands("enforce", |_| WEBSOCKET.into()).await;
+}
+
+/// Too long for a small body, and it fills the largest window.
+fn large_brotli(number: usize) -> Vec<u8> {
+    write(number, UPLOAD, "br", &[wire::BROTLI_GIANT, &[0; 66_000]].concat())
+}
+
+#[tokio::test]
+async fn compressed_bodies_among_all_others_keep_to_the_total() {
+    let gzip = wire::encode("gzip", &[b' '; 60_000]);
+    let giant =
+        wire::head(CREATE, "did:plc:giant", "content-encoding: br\r\n", wire::BROTLI_GIANT.len());
+    for mode in ["enforce", "shadow"] {
+        withstands(mode, |number| match (number % 6, number / 6) {
+            _ if number == 0 => [giant.as_bytes(), wire::BROTLI_GIANT].concat(),
+            (0, number) => large_brotli(number),
+            (1, number) => write(number + ACCOUNTS / 2, APPLY, "gzip", &gzip),
+            (2, number) => write(number, APPLY, "identity", &[b' '; 70_000]),
+            (3, number) => batch(number),
+            (4, number) => unread(number),
+            (_, number) => login(number),
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn held_writes_keep_to_the_total() {
+    let head = |number| wire::head(CREATE, &format!("did:plc:{}", number % ACCOUNTS), "", 60_000);
+    // The relay's bucket lets 25 through in a second.
+    withstands("enforce", |number| [head(number).as_bytes(), &[b' '; 60_000]].concat()).await;
 }
 
 #[tokio::test]

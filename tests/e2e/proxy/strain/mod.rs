@@ -45,13 +45,6 @@ async fn under_ulimit(limit: &str, config: &str, app: Router) -> Program {
     Program::serve_with(command_under_ulimit(limit), config, &stand_in(app).await)
 }
 
-/// In bytes: `VmRSS` is what it holds now, and `VmHWM` the most that it has held.
-fn memory(proxy: &Program, field: &str) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", proxy.process.0.id())).unwrap();
-    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
-}
-
 fn compressed(proxy: &Program, did: &str, encoding: &str, body: Vec<u8>) -> RequestBuilder {
     post(proxy, CREATE, did).header("content-encoding", encoding).body(body)
 }

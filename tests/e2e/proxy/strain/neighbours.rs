@@ -31,7 +31,7 @@ async fn alice_writes_beside(proxy: &Program, strain: impl Future<Output = Infal
         }
     };
     tokio::select! {
-        () = alice => println!("peak memory: {} MiB", memory(proxy, "VmHWM") / MIB),
+        () = alice => println!("peak memory: {} MiB", proxy.memory("VmHWM") / MIB),
         never = strain => match never {},
     }
 }

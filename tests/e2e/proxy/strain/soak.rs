@@ -155,7 +155,7 @@ async fn a_soak_keeps_every_accounts_bound_and_leaves_no_memory_task_or_file_beh
             assert!(matches!(status, None | Some(200 | 408 | 413 | 429)), "{manner:?} {status:?}");
             *statuses.entry(status).or_default() += 1;
         }
-        let (bytes, files) = (memory(&proxy, "VmRSS"), files(&proxy));
+        let (bytes, files) = (proxy.memory("VmRSS"), files(&proxy));
         let tasks = gauge(&proxy, "didbot_proxy_tasks").await;
         let accounts = gauge(&proxy, "didbot_accounts_tracked").await;
         println!("{round}: {} KiB, {tasks} tasks, {files} files, {accounts} accounts", bytes >> 10);
