@@ -4,7 +4,7 @@ use std::{borrow::Cow, collections::BTreeMap, sync::Arc, time::SystemTime};
 
 use crate::{
     bucket::{Micros, Rate},
-    limit::{Figures, Limit},
+    limit::{BYTES, Figures, Limit, NAMED, OPS},
 };
 
 /// The figures that some accounts have for each of a policy's limits.
@@ -40,6 +40,12 @@ impl Plan {
     pub fn exempt(limits: &[Arc<Limit>]) -> Self {
         let figures = limits.iter().map(|limit| limit.is_shared.then_some(limit.figures)).collect();
         Self { name: None, is_exempt: true, figures }
+    }
+
+    /// The rates of ops and of bytes, if both bind.
+    #[inline]
+    pub fn rates(&self) -> Option<[Rate; NAMED]> {
+        Some([self.figures[OPS]?.rate()?, self.figures[BYTES]?.rate()?])
     }
 
     /// This plan, with `changes` made to the limits that bind it.

@@ -32,6 +32,28 @@ pub(super) struct Attempt<'a> {
 }
 
 impl Decider {
+    /// Admits the usual call: one that has the default figures, spends only ops and bytes, in memory,
+    /// and has room in both. An [`Attempt`] would do the same in nearly twice the time.
+    ///
+    /// `None` means that nothing was done.
+    #[inline(always)]
+    pub(super) fn reserve_plain(
+        &self,
+        active: &Active,
+        account: &Account,
+        route: &Route,
+        call: &Call,
+    ) -> Option<Permit> {
+        let is_plain = route.limits.len() == NAMED
+            && account.is_plain()
+            && !active.policy.plans().accounts.contains_key(account.as_str());
+        let (rates, cost) =
+            (active.plain_rates.as_ref().filter(|_| is_plain)?, route.price(call).ok()?);
+        let key = Some(self.secret.payer(account.as_str().as_bytes()))
+            .filter(|&key| !self.held.has_any_of(key))?;
+        Some(Permit::new(self.store.reserve_packed(key, rates, cost)?))
+    }
+
     /// Spends one of the account's `[calls]`, whatever becomes of this call.
     #[inline]
     pub(super) fn begin<'a>(
@@ -96,20 +118,6 @@ impl<'a> Attempt<'a> {
         check_size(self.route, call, &self.charges(call))
     }
 
-    /// Admits the usual call: one that spends only ops and bytes, in memory, and has room in both.
-    /// It does what [`reserve`](Self::reserve) would, in less time. `None` means nothing was done.
-    #[inline]
-    pub(super) fn reserve_plain(&mut self, call: &Call) -> Option<Permit> {
-        let is_plain = self.route.limits.len() == NAMED
-            && self.exceeded.is_none()
-            && self.owed_call.is_none()
-            && !self.decider.held.has_any_of(self.payer.key);
-        let (rates, cost) =
-            (self.payer.rates().filter(|_| is_plain)?, self.route.price(call).ok()?);
-        let receipt = self.decider.store.reserve_plain(self.payer.key, &rates, cost)?;
-        Some(Permit::new(receipt, self.in_flight.take()))
-    }
-
     /// Reserves all the charges of a call, or finds the longest wait over all its limits.
     ///
     /// `while_held` is run only if the call is held, and must end before the call can pass.
@@ -137,7 +145,7 @@ impl<'a> Attempt<'a> {
         check_size(self.route, call, &charges)?;
         match self.exceeded.as_deref().cloned() {
             None if charges.is_empty() => Ok(Permit::free()),
-            None => Ok(Permit::new(store.reserve(payer, &charges).await?, None)),
+            None => Ok(Permit::new(store.reserve(payer, &charges).await?)),
             Some(exceeded) => {
                 Err(Cause::Exceeded(exceeded.or_longer(store.check(payer, &charges).await)))
             }

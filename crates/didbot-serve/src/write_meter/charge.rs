@@ -3,8 +3,7 @@
 use std::{borrow::Cow, net::IpAddr, sync::Arc};
 
 use didbot_budget::{
-    BYTES, Call, Cost, DAY, Figures, Limit, NAMED, OPS, Outcome, Oversize, Plan, Policy, Rate,
-    Route, Unit,
+    Call, Cost, DAY, Figures, Limit, NAMED, Outcome, Oversize, Plan, Policy, Rate, Route, Unit,
 };
 use smallvec::SmallVec;
 
@@ -74,15 +73,9 @@ impl<'a> Payer<'a> {
         self.account.scope(name).or_else(|| call.scope(name))
     }
 
-    /// The rates of its ops and its bytes, unless it is exempt.
-    #[inline]
-    pub(super) fn rates(&self) -> Option<[Rate; NAMED]> {
-        Some([self.plan.figures[OPS]?.rate()?, self.plan.figures[BYTES]?.rate()?])
-    }
-
     /// What bounds its bodies in memory: its key, and its bytes burst unless it is exempt.
     pub(super) fn reader(&self) -> (Key, Option<u64>) {
-        (self.key, self.rates().map(|[_, bytes]| bytes.burst))
+        (self.key, self.plan.rates().map(|[_, bytes]| bytes.burst))
     }
 
     /// The charges of a call. `lacks_scope` hears of each limit that is skipped for want of its scope.

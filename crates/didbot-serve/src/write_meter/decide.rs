@@ -3,14 +3,15 @@
 use std::{
     borrow::Cow,
     net::IpAddr,
+    ops::Deref,
     sync::{
-        Arc, Once,
+        Arc, Once, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
 use arc_swap::{ArcSwap, Guard};
-use didbot_budget::{Call, Findings, Limit, Plan, Plans, Policy, Route};
+use didbot_budget::{Call, Findings, Limit, NAMED, Plan, Plans, Policy, Rate, Route};
 use elsa::sync::FrozenMap;
 use http::Extensions;
 
@@ -31,11 +32,14 @@ use super::{
 
 static METERS_BUILT: AtomicU64 = AtomicU64::new(0);
 
-/// All of a meter. A reload replaces `active`, and keeps the rest.
+/// All of a meter. A reload replaces the config in force, and keeps the rest.
 pub(super) struct Decider {
     /// No two meters of one process have the same.
     pub(super) id: u64,
-    active: ArcSwap<Active>,
+    /// The config that it was built with. Reading this one takes no atomic write, which is a tenth
+    /// of a decision.
+    first: Arc<Active>,
+    reloaded: OnceLock<ArcSwap<Active>>,
     pub(super) secret: Secret,
     clock: Clock,
     pub(super) calls: CallLimiter,
@@ -55,11 +59,30 @@ pub(super) struct Active {
     pub(super) addresses: AddressesSection,
     pub(super) largest_body: u64,
     pub(super) buffer_limits: BufferLimits,
+    /// The default rates of ops and bytes, unless `[calls]` must be asked first.
+    pub(super) plain_rates: Option<[Rate; NAMED]>,
     metrics: Metrics,
     // Mistakes in the host's code, each of which is logged once.
     unknown_plan: Once,
     unknown_limit: Once,
     missing_scopes: Box<[Once]>,
+}
+
+pub(super) enum ActiveRef<'a> {
+    First(&'a Arc<Active>),
+    Reloaded(Guard<Arc<Active>>),
+}
+
+impl Deref for ActiveRef<'_> {
+    type Target = Arc<Active>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<Active> {
+        match self {
+            Self::First(active) => active,
+            Self::Reloaded(active) => active,
+        }
+    }
 }
 
 impl Active {
@@ -73,6 +96,11 @@ impl Active {
         Ok(Self {
             buffer_limits: BufferLimits::new(config.limits.max_buffered_bytes, largest_read),
             addresses: config.addresses.clone().unwrap_or_default(),
+            plain_rates: policy
+                .plans()
+                .defaults
+                .rates()
+                .filter(|_| !policy.options().calls.is_on()),
             largest_body: policy.largest_body(),
             metrics: Metrics::new(&policy, config.meter.mode == Mode::Enforce),
             unknown_plan: Once::new(),
@@ -156,7 +184,8 @@ impl Decider {
         )?;
         Ok(Self {
             id: METERS_BUILT.fetch_add(1, Relaxed),
-            active: ArcSwap::from_pointee(active),
+            first: active.into(),
+            reloaded: OnceLock::new(),
             secret,
             calls: CallLimiter::new(secret, clock.clone()),
             held: HeldCalls::default(),
@@ -170,8 +199,10 @@ impl Decider {
 
     /// The config in force. Take it once for each call.
     #[inline]
-    pub(super) fn active(&self) -> Guard<Arc<Active>> {
-        self.active.load()
+    pub(super) fn active(&self) -> ActiveRef<'_> {
+        self.reloaded
+            .get()
+            .map_or(ActiveRef::First(&self.first), |latest| ActiveRef::Reloaded(latest.load()))
     }
 
     pub(super) fn reload(&self, config: &Config) -> Result<(), ConfigError> {
@@ -179,7 +210,8 @@ impl Decider {
             let message = "a change of this section needs a restart; restart, or change it back";
             return Err(ConfigError::new("store", message));
         }
-        self.active.store(Active::new(config.clone())?.into());
+        let active = Arc::new(Active::new(config.clone())?);
+        self.reloaded.get_or_init(|| ArcSwap::new(active.clone())).store(active);
         Ok(())
     }
 
@@ -291,6 +323,6 @@ impl Decider {
             charge.amount = charge.amount.min(charge.figures.capacity());
         }
         let receipt = (!charges.is_empty()).then(|| self.store.restore(&payer, &charges));
-        receipt.flatten().map_or_else(Permit::free, |receipt| Permit::new(receipt, None))
+        receipt.flatten().map_or_else(Permit::free, Permit::new)
     }
 }

@@ -96,11 +96,12 @@ impl WriteMeter {
     pub async fn charge(&self, account: &Account, call: &Call) -> Result<Permit, Refusal> {
         let active = self.0.active();
         let route = active.policy.route(call.name());
-        let mut attempt = self.0.begin(&active, account, route, call);
-        let outcome = match attempt.reserve_plain(call) {
-            Some(permit) => Ok(permit),
-            None => attempt.reserve(call, async { Ok(()) }).await,
-        };
+        if let Some(permit) = self.0.reserve_plain(&active, account, route, call) {
+            self.0.report(&active, route, self.0.decision(&active, Some(account), call));
+            return Ok(permit);
+        }
+        let outcome =
+            self.0.begin(&active, account, route, call).reserve(call, async { Ok(()) }).await;
         self.0.conclude(&active, Some(account), route, call, None, outcome)
     }
 

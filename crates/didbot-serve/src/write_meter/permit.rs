@@ -29,8 +29,8 @@ pub struct Permit {
 
 impl Permit {
     #[inline]
-    pub(super) fn new(receipt: Receipt, in_flight: Option<InFlight>) -> Self {
-        Self { receipt: Some(receipt), _in_flight: in_flight, held_micros: None }
+    pub(super) fn new(receipt: Receipt) -> Self {
+        Self { receipt: Some(receipt), _in_flight: None, held_micros: None }
     }
 
     /// For a call that paid nothing: an exempt account's, or one that only shadow mode lets pass.

@@ -24,7 +24,7 @@ use crate::write_meter::{
     calls::CallsLeft,
     decide::Active,
     meter::WriteMeter,
-    observe::{self, UnlistedWrite},
+    observe::{self, Decision, UnlistedWrite},
     permit::Permit,
     refusal::Cause,
     table::Key,
@@ -63,6 +63,52 @@ impl Admitter {
             || length.must_read(route)
             || self.meter.0.store.is_remote()
             || active.policy.options().hold.is_some()
+    }
+
+    /// Admits the usual write: its account is in its extensions, its length is known, and
+    /// its call is plain. `None` means that nothing was done.
+    #[inline]
+    pub(super) fn admit_plain(
+        &self,
+        active: &Arc<Active>,
+        route: &Route,
+        length: Length,
+        request: &mut Request,
+    ) -> Option<Admitted> {
+        let decider = &self.meter.0;
+        let is_plain = self.auth.is_none()
+            && route.payer != PaidBy::Address
+            && !DecidedBy::has(request, decider.id, route)
+            && request::check_plain(request.headers(), route).is_ok();
+        let bytes = length.streamed(route).filter(|_| is_plain)?;
+        let (account, call) =
+            (request.extensions().get::<Account>()?.clone(), length.call(route, request));
+        let permit = decider.reserve_plain(active, &account, route, &call)?;
+        let mut admitted =
+            Admitted { permit, ..Admitted::free(HeaderStyle::new(active, request.headers())) };
+        if route.is_unlisted() {
+            self.note_unlisted(active, request, true);
+        }
+        let arriving = Arriving::stated(request, bytes, active.config.limits.body_timeout.0);
+        let extensions = request.extensions();
+        if let Some(arriving) = arriving {
+            let upload = Upload::new(
+                decider,
+                active,
+                account,
+                route,
+                call,
+                extensions,
+                Ok(&mut admitted.permit),
+            );
+            arriving.stream(request.body_mut(), upload.clone());
+            admitted.upload = Some((upload, self.on_refusal.clone()));
+        } else {
+            let decision = decider.decision(active, Some(&account), &call);
+            decider.report(active, route, Decision { extensions: Some(extensions), ..decision });
+        }
+        DecidedBy::add(request, decider.id, route);
+        Some(admitted)
     }
 
     /// Decides on a request. The error is the answer to send, and the request is then discarded.
@@ -215,16 +261,10 @@ impl Admission<'_> {
                 result => result?,
             }
         }
-        let permit = match attempt.reserve_plain(call) {
-            Some(permit) => permit,
-            None => {
-                let reader = attempt.payer.reader();
-                let while_held = async {
-                    if must_read { Ok(()) } else { Box::pin(self.read_while_held(reader)).await }
-                };
-                attempt.reserve(call, while_held).await?
-            }
-        };
+        let reader = attempt.payer.reader();
+        let while_held =
+            async { if must_read { Ok(()) } else { Box::pin(self.read_while_held(reader)).await } };
+        let permit = attempt.reserve(call, while_held).await?;
         self.calls_left = attempt.calls_left;
         Ok(permit)
     }

@@ -1,10 +1,10 @@
 use std::{
     mem,
     pin::pin,
+    sync::Arc,
     task::{Context, Poll},
 };
 
-use arc_swap::Guard;
 use axum_core::{BoxError, body::Body, extract::Request, response::Response};
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -52,7 +52,11 @@ where
         };
         let length = Length::of(&request, route);
 
-        // Most writes wait for nothing, so their future can stay on the stack.
+        if let Some(admitted) = self.admitter.admit_plain(&active, route, length, &mut request) {
+            return ResponseFuture::handle(self.inner.call(request), Some(admitted));
+        }
+
+        // A write that waits for nothing needs no box, so its future can stay on the stack.
         if !self.admitter.may_wait(&active, route, length) {
             let outcome =
                 pin!(self.admitter.admit(&active, route, length, &mut request)).now_or_never();
@@ -63,7 +67,7 @@ where
         }
 
         let (admitter, route) = (self.admitter.clone(), route.index);
-        let active = Guard::into_inner(active);
+        let active = Arc::clone(&active);
         let admission = async move {
             let route = &active.policy.routes()[route];
             Ok((admitter.admit(&active, route, length, &mut request).await?, request))

@@ -13,7 +13,7 @@ mod level;
 
 use std::sync::Arc;
 
-use didbot_budget::{Cost, NAMED, Policy, Rate};
+use didbot_budget::{BYTES, Cost, NAMED, Policy, Rate};
 
 pub(super) use self::{level::Quota, remote::Receipt};
 use self::{memory::Memory, remote::Remote};
@@ -48,8 +48,8 @@ impl Store {
     }
 
     /// Spends `cost` of an account's two buckets, if that is as simple as it nearly always is.
-    #[inline]
-    pub(super) fn reserve_plain(
+    #[inline(always)]
+    pub(super) fn reserve_packed(
         &self,
         key: Key,
         rates: &[Rate; NAMED],
@@ -67,6 +67,14 @@ impl Store {
         payer: &Payer<'_>,
         charges: &[Charge<'_>],
     ) -> Result<Receipt, Cause> {
+        if let [ops, bytes] = charges
+            && bytes.limit.index == BYTES
+            && let Some(rates) = payer.plan.rates()
+            && let cost = (Cost { ops: ops.amount, bytes: bytes.amount })
+            && let Some(receipt) = self.reserve_packed(payer.key, &rates, cost)
+        {
+            return Ok(receipt);
+        }
         match &self.remote {
             Some(remote) => remote.reserve(payer, charges).await,
             None => {

@@ -31,6 +31,7 @@ pub(super) struct Memory {
     table: Table<Entry>,
     common: Arc<Common>,
     pub(super) secret: Secret,
+    #[cfg_attr(not(feature = "redis"), expect(dead_code, reason = "only a fallback asks for it"))]
     pub(super) clock: Clock,
 }
 
