@@ -1,5 +1,5 @@
 # Prometheus alert rules for didbot-meter. Add this file to `rule_files`.
-# They expect a scrape job named didbot-meter, and a shared bucket named relay if there is one.
+# They expect a scrape job named didbot-meter.
 groups:
   - name: didbot-meter
     rules:
@@ -55,7 +55,7 @@ groups:
           severity: warning
         annotations:
           summary: The last reload failed.
-          description: The proxy runs on the earlier config, and a restart would fail. The log has the error.
+          description: The proxy runs on the earlier config, and a restart would fail. The status page has the error.
 
       - alert: DidbotUpstreamFailures
         expr: sum without (error) (rate(didbot_proxy_upstream_failures_total[5m])) > 0.1
@@ -67,10 +67,19 @@ groups:
           description: The PDS hangs up on them, or is too slow.
 
       - alert: DidbotSharedBucketRefusing
-        expr: sum without (route) (rate(didbot_decisions_total{outcome="refused", limit="relay"}[10m])) > 0
-        for: 30m
+        expr: didbot_proxy_healthy{check="shared"} == 0
+        for: 10m
         labels:
           severity: warning
         annotations:
-          summary: The shared bucket has refused writes for half an hour.
-          description: The status page shows who writes most.
+          summary: A shared bucket keeps refusing users who have taken little of it.
+          description: /health names the bucket, and the status page shows who writes most.
+
+      - alert: DidbotTooManyAccounts
+        expr: didbot_proxy_healthy{check="accounts"} == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The PDS has more active accounts than proxy.relay_accounts.
+          description: The relay drops the posts of those past its limit. Look for a flood of sign-ups, or ask for more.

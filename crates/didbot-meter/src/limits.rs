@@ -1,22 +1,9 @@
-//! An account's limits as one list, and the lines of config that set them.
+//! Limits' amounts for people, and the lines of config that set them.
 
-use std::time::SystemTime;
-
-use didbot_budget::{DAY, Figures, Limit, Policy, Rate, Unit, name};
+use didbot_budget::{Figures, Limit, Policy, Unit, name};
 use serde::Serialize;
 
 use crate::figures::{grouped, size};
-
-/// Each of `policy.limits()`, with the figures that `account` has now. A limit that does not bind
-/// it is `None`.
-pub(crate) fn of(policy: &Policy, account: Option<&str>) -> Vec<Option<Limit>> {
-    let plans = policy.plans();
-    let plan = account.map_or(&plans.defaults, |account| plans.of(account, SystemTime::now()));
-    let limits = policy.limits().iter().zip(&plan.figures);
-    limits
-        .map(|(limit, figures)| Some(Limit { figures: (*figures)?, ..Limit::clone(limit) }))
-        .collect()
-}
 
 /// The bucket of `[calls]`, if it has one.
 pub(crate) fn calls(policy: &Policy) -> Option<Limit> {
@@ -42,21 +29,8 @@ impl Setting {
     /// Sets a bucket's burst or a window's limit, for `account` or else for all.
     pub(crate) fn capacity(limit: &Limit, account: Option<&str>, value: u64) -> Self {
         let key = if let Figures::Bucket(_) = limit.figures { "burst" } else { "limit" };
-        Self::new(limit, account, key, value)
-    }
-
-    /// Sets the refill of a bucket that has this `rate`.
-    pub(crate) fn refill(limit: &Limit, account: Option<&str>, rate: Rate) -> Self {
-        let key = match rate.period {
-            _ if &*limit.name == name::CALLS => "per_second",
-            DAY => "per_day",
-            _ => "per_hour",
-        };
-        Self::new(limit, account, key, rate.refill)
-    }
-
-    fn new(limit: &Limit, account: Option<&str>, key: &str, value: u64) -> Self {
-        let own = account.filter(|_| !limit.is_shared).map(|it| format!("accounts.{}", quoted(it)));
+        let own =
+            account.filter(|_| !limit.is_shared).map(|did| format!("accounts.{}", quoted(did)));
         let table = if let Figures::Bucket(_) = limit.figures { "buckets" } else { "windows" };
         let named = format!("{table}.{}", quoted(&limit.name));
         let (section, key) = match (&*limit.name, own) {
@@ -73,7 +47,7 @@ impl Setting {
 
 /// A TOML key. JSON's escapes are all TOML's too.
 fn quoted(key: &str) -> String {
-    let is_bare = key.bytes().all(|it| it.is_ascii_alphanumeric() || b"_-".contains(&it));
+    let is_bare = key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
     if is_bare {
         key.into()
     } else {
@@ -90,7 +64,7 @@ pub(crate) fn toml<'a>(
         if open.replace(section) != Some(section) {
             text += &format!("\n[{section}]\n");
         }
-        let comment = comment.map(|it| format!(" # {it}")).unwrap_or_default();
+        let comment = comment.map(|comment| format!(" # {comment}")).unwrap_or_default();
         text += &format!("{key} = {}{comment}\n", grouped(*value).replace(',', "_"));
     }
     text.trim_start().into()
@@ -101,13 +75,12 @@ fn the_lines_for_an_account_set_each_of_its_limits() {
     const ACCOUNT: &str = "did:x:\"]\n\u{7f}é";
     let base = "buckets.follows = { per_day = 400, burst = 50 }
                 windows.daily = { unit = 'ops', limit = 900, period = '1d' }\n";
-    let limits = |config: &str| {
-        let config: didbot_serve::write_meter::Config = config.parse().unwrap();
-        Vec::from_iter(of(&config.policy().unwrap(), Some(ACCOUNT)).into_iter().flatten())
-    };
-    let doubled = |it: &Limit| Setting::capacity(it, Some(ACCOUNT), 2 * it.figures.capacity());
-    let settings = Vec::from_iter(limits(base).iter().map(doubled));
-    let raised = limits(&(base.to_owned() + &toml(settings.iter().map(|it| (it, None)))));
-    let capacities = Vec::from_iter(raised.iter().map(|it| it.figures.capacity()));
-    assert_eq!(capacities, [2_000, 16 << 20, 100, 1_800]);
+    let policy =
+        |text: &str| text.parse::<didbot_serve::write_meter::Config>().unwrap().policy().unwrap();
+    let doubled =
+        |limit: &Limit| Setting::capacity(limit, Some(ACCOUNT), 2 * limit.figures.capacity());
+    let settings = Vec::from_iter(policy(base).limits().iter().map(|limit| doubled(limit)));
+    let raised = policy(&(base.to_owned() + &toml(settings.iter().map(|line| (line, None)))));
+    let figures = raised.plans().accounts[ACCOUNT].plan.figures.iter().flatten();
+    assert_eq!(Vec::from_iter(figures.map(Figures::capacity)), [2_000, 16 << 20, 100, 1_800]);
 }

@@ -3,7 +3,7 @@
 pub mod app;
 mod build;
 mod cargo;
-mod chromium;
+pub mod chromium;
 pub mod front;
 pub mod journal;
 pub mod pds;

@@ -87,11 +87,38 @@ async fn an_exemption_and_a_plan_bind_when_the_command_returns_and_clear_restore
 }
 
 #[tokio::test]
+async fn a_block_binds_when_the_command_returns_and_ends_with_no_reload() {
+    let proxy = reachable(pds_of_alice(), "").await;
+    let printed = succeeds(&proxy, "account alice.test --block --for 1d").await;
+    assert!(printed.contains("is blocked until 20"), "{printed}");
+    for path in [CREATE, UPLOAD] {
+        let (status, body) = json_of(post(&proxy, path, ALICE).body("{}")).await;
+        assert_eq!((status, &body["error"]), (403, &json!("Forbidden")));
+    }
+    assert_eq!(write(&proxy, "did:plc:bob", 1).await, [200]);
+
+    succeeds(&proxy, "account alice.test --block --for 2s").await;
+    until("the block ends", async || write(&proxy, ALICE, 1).await == [200]).await;
+    assert!(text_of(&proxy).contains("ops_burst = 0\nuntil = 20"));
+}
+
+#[tokio::test]
+async fn a_block_by_did_needs_no_pds_and_one_in_shadow_mode_is_an_error() {
+    const SPAMMER: &str = "did:plc:ewvi7nxzyoun6zhxrhs64oiz";
+    let proxy = reachable(Router::new().fallback(std::future::pending::<()>), "").await;
+    assert!(succeeds(&proxy, &format!("account {SPAMMER} --block")).await.contains("did not say"));
+    assert_eq!(write(&proxy, SPAMMER, 1).await, [403]);
+
+    let proxy = reachable(pds_of_alice(), "meter.mode = 'shadow'").await;
+    assert_fails(&proxy.config_file(), "account alice.test --block", "still go through").await;
+}
+
+#[tokio::test]
 async fn a_mistake_is_named_and_changes_nothing() {
     let proxy = reachable(pds_of_alice(), "").await;
     let before = text_of(&proxy);
     for (words, reason) in [
-        ("account alice.test --plan none", "was not changed"),
+        ("account alice.test --plan none", "has no plan \"none\""),
         ("account nobody.test --exempt", "the PDS has no account nobody.test"),
         ("account gone.test --exempt", "gone.test is deactivated or taken down; give its DID"),
         ("account alice --exempt", "not a whole handle or DID"),

@@ -3,7 +3,6 @@
 use serde_json::json;
 
 use super::*;
-use crate::harness::chromium;
 
 const ADMIN: &str = "proxy.admin_listen = '127.0.0.1:0'";
 const MARKUP: &str = "did:x:</code><img src=x onerror=alert(1)>&amp;";
@@ -24,8 +23,8 @@ async fn get(proxy: &Program, path: &str) -> String {
 }
 
 #[track_caller]
-fn assert_totals(page: &str, totals: [u32; 3]) {
-    for (id, total) in ["admitted", "refused", "unidentified"].into_iter().zip(totals) {
+fn assert_totals(page: &str, refused: &str, totals: [u32; 3]) {
+    for (id, total) in ["admitted", refused, "unidentified"].into_iter().zip(totals) {
         assert!(page.contains(&format!(r#"<dd id="{id}">{total}</dd>"#)), "{id} in {page}");
     }
 }
@@ -37,12 +36,15 @@ async fn shadow_mode_counts_what_enforcing_counts_but_forwards_it_all() {
             in_front_of(echo(), &frozen(3, &format!("{ADMIN}\nmeter.mode = '{mode}'"))).await;
         assert_eq!(write_too_much(&proxy).await, statuses);
 
-        assert_totals(&get(&proxy, "/").await, [3, 2, 1]);
+        let page = get(&proxy, "/").await;
+        assert_totals(&page, if mode == "shadow" { "shadow" } else { "refused" }, [3, 2, 1]);
+        assert!(page.contains("&lt;img src=x") && !page.contains("<img"), "{page}");
         let health: Value = serde_json::from_str(&get(&proxy, "/health").await).unwrap();
         assert_eq!((&health["status"], &health["mode"]), (&json!("ok"), &json!(mode)));
 
         let metrics = get(&proxy, "/metrics").await;
-        let has = |part, value| metrics.lines().any(|it| it.contains(part) && it.ends_with(value));
+        let has =
+            |part, value| metrics.lines().any(|line| line.contains(part) && line.ends_with(value));
         assert!(has(r#"limit="ops""#, " 2") && has("unidentified_writes_total", " 1"), "{metrics}");
         assert!(has("upstream_failures_total", " 0"), "{metrics}");
         assert!(!metrics.contains("did:"), "{metrics}");
@@ -54,35 +56,6 @@ async fn the_admin_pages_are_not_on_the_public_listener() {
     let proxy = in_front_of(Router::new(), ADMIN).await;
     let response = client().get(format!("{}/metrics", proxy.url)).send().await.unwrap();
     assert_eq!(response.status(), 404);
-}
-
-/// The page's DOM and its picture.
-fn browse(proxy: &Program, is_dark: bool) -> (String, Vec<u8>) {
-    let dir = tempfile::TempDir::new().unwrap();
-    let output = chromium(dir.path())
-        .arg(format!("--blink-settings=preferredColorScheme={}", u8::from(!is_dark)))
-        .args(["--dump-dom", "--screenshot=page.png", &proxy.admin_url])
-        .output()
-        .expect("chromium is on PATH");
-    (String::from_utf8(output.stdout).unwrap(), std::fs::read(dir.path().join("page.png")).unwrap())
-}
-
-#[tokio::test]
-#[ignore = "needs Chromium"]
-async fn a_browser_shows_the_page_empty_and_busy_light_and_dark_with_an_accounts_text_as_text() {
-    let proxy = in_front_of(echo(), &frozen(3, ADMIN)).await;
-    let (empty, light) = browse(&proxy, false);
-    assert_totals(&empty, [0, 0, 0]);
-    assert!(empty.contains("No account went over") && empty.contains("<td>64 MiB</td>"), "{empty}");
-    assert!(browse(&proxy, true).1 != light, "it ignores the dark scheme");
-
-    write_too_much(&proxy).await;
-    let (busy, _) = browse(&proxy, false);
-    assert_totals(&busy, [3, 2, 1]);
-    assert!(busy.contains(r#"<i class="refused" style="height:20.00%">"#), "{busy}");
-    let row =
-        "<code>did:x:&lt;/code&gt;&lt;img src=x onerror=alert(1)&gt;&amp;amp;</code></td><td>2<";
-    assert!(busy.contains(row) && !busy.contains("<img"), "{busy}");
 }
 
 #[tokio::test]

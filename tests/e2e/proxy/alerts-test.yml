@@ -103,14 +103,28 @@ tests:
 
   - interval: 1m
     input_series:
-      - series: didbot_decisions_total{route="createRecord", outcome="refused", limit="relay"}
-        values: 0x60 60+60x60
+      - series: didbot_proxy_healthy{check="shared"}
+        values: 1x60 0x60
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})
-        eval_time: 90m
+        eval_time: 70m
         exp_samples: []
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
-        eval_time: 91m
+        eval_time: 71m
         exp_samples:
           - labels: '{alertname="DidbotSharedBucketRefusing"}'
+            value: 1
+
+  - interval: 1m
+    input_series:
+      - series: didbot_proxy_healthy{check="accounts"}
+        values: 1x60 0x60
+    promql_expr_test:
+      - expr: count(ALERTS{alertstate="firing"})
+        eval_time: 70m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 71m
+        exp_samples:
+          - labels: '{alertname="DidbotTooManyAccounts"}'
             value: 1

@@ -3,7 +3,6 @@
 use std::process::Command;
 
 use super::{
-    journal::write,
     status::{ADMIN, page},
     *,
 };
@@ -21,9 +20,7 @@ fn promtool_accepts_the_rules_and_each_fires_when_it_should() {
 
 #[tokio::test]
 async fn the_proxy_exports_every_metric_and_label_that_the_rules_use() {
-    let relay = "buckets.relay = { shared = true, unit = 'calls', per_day = 1, burst = 1 }";
-    let proxy = in_front_of(echo(), &frozen(3, &format!("{ADMIN}\n{relay}"))).await;
-    assert_eq!(write(&proxy, ALICE, 2).await, [200, 429]);
+    let proxy = in_front_of(echo(), ADMIN).await;
     let metrics = page(&proxy, "/metrics").await;
 
     let words =

@@ -177,7 +177,7 @@ async fn every_limit_and_the_page_survive_sigterm() {
     let proxy = state.serve(10, NAMED_LIMITS);
     assert_eq!(budgets(&proxy).await, before);
     let page = page(&proxy, "/").await;
-    for total in [r#""admitted">10<"#, r#""refused">1<"#, r#""unidentified">1<"#] {
+    for total in [r#""admitted">9<"#, r#""failed">1<"#, r#""refused">1<"#, r#""unidentified">1<"#] {
         assert!(page.contains(total), "{total} in {page}");
     }
     assert_eq!(health(&proxy).await["journal"], "ok");

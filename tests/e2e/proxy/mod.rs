@@ -74,7 +74,7 @@ pub async fn in_front_of(app: Router, config: &str) -> Program {
 
 pub async fn stand_in(app: Router) -> String {
     // The proxy asks this on its own, so it must not reach a test that counts requests.
-    let server = async || r#"{"blobUploadLimit":52428800}"#;
+    let server = async || r#"{"blobUploadLimit":52428800,"availableUserDomains":[".test"]}"#;
     let app = app.route("/xrpc/com.atproto.server.describeServer", get(server));
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());

@@ -5,10 +5,11 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use axum::http::StatusCode;
+use axum::{Json, extract::RawQuery, http::StatusCode};
+use serde_json::json;
 
 use super::{
-    journal::{BOB, NAMED_LIMITS, State, spend_some_of_everything, write},
+    journal::{BOB, State, write},
     *,
 };
 use crate::harness::{pds::Pds, program::free_port};
@@ -31,6 +32,8 @@ async fn assert_health(proxy: &Program, check: &str, state: &str, is_ok: bool) {
     let gauge = format!("didbot_proxy_healthy{{check=\"{check}\"}} {}\n", u8::from(is_ok));
     assert!(page(proxy, "/metrics").await.contains(&gauge), "{gauge}");
     assert_eq!(page(proxy, "/").await.contains("It is working"), is_ok);
+    let strict = client().get(format!("{}/health/strict", proxy.admin_url));
+    assert_eq!(json_of(strict).await.0, if is_ok { 200 } else { 503 });
 }
 
 #[tokio::test]
@@ -110,7 +113,7 @@ async fn a_request_too_large_for_its_route_is_explained_by_its_key_and_not_by_a_
     >(chunk)]));
     let batch = r#"{"writes": [{}, {}, {}, {}]}"#;
     let blob_key =
-        "<code>limits.max_blob_bytes</code> sets that size for all accounts, and is now 2 KiB.";
+        "<code>limits.max_blob_bytes</code> sets that size for all accounts, and is 2 KiB.";
     for (did, path, body, words) in [
         (ALICE, UPLOAD, vec![0; 3_000].into(), blob_key),
         (BOB, UPLOAD, reqwest::Body::wrap(chunks), blob_key),
@@ -119,7 +122,7 @@ async fn a_request_too_large_for_its_route_is_explained_by_its_key_and_not_by_a_
     ] {
         assert_ne!(json_of(post(&proxy, path, did).body(body)).await.0, 200);
         let page = page(&proxy, &format!("/account?q={did}")).await;
-        assert!(page.contains(words) && !page.contains("To double"), "{page}");
+        assert!(page.contains(words) && !page.contains("--exempt"), "{page}");
     }
     // Bob's upload was not read to its end, so a replay cannot tell whether it would fit.
     proxy.stop().await;
@@ -128,31 +131,41 @@ async fn a_request_too_large_for_its_route_is_explained_by_its_key_and_not_by_a_
 }
 
 #[tokio::test]
-async fn an_accounts_page_says_why_and_until_when_and_its_lines_raise_the_budget() {
-    let state = State::new().await;
-    let proxy = state.serve(10, NAMED_LIMITS);
-    spend_some_of_everything(&proxy).await;
-    let overview = page(&proxy, "/").await;
-    assert!(
-        overview.contains("100% of ops") && overview.contains("<div>ops 1</div>"),
-        "{overview}"
-    );
-    assert!(overview.contains("<strong>11 of 20 left."), "{overview}");
+async fn health_is_degraded_when_a_shared_bucket_refuses_a_light_user_but_not_a_heavy_one() {
+    let relay = "buckets.relay = { shared = true, unit = 'calls', per_day = 1, burst = 20 }";
+    let proxy = in_front_of(echo(), &frozen(99, &format!("{ADMIN}\n{relay}"))).await;
+    assert_eq!(write(&proxy, ALICE, 20).await.last(), Some(&429));
+    assert_health(&proxy, "shared", "ok", true).await;
 
-    let alice = page(&proxy, "/account?q=+did%3Aplc%3Aalice").await;
-    assert!(alice.contains("ops: 1 time") && alice.contains("which is in 59m"), "{alice}");
-    let lines = alice.split_once("<pre>").unwrap().1.split_once("</pre>").unwrap().0;
-    let lines = lines.replace("&quot;", "\"");
-    assert_eq!(lines, "[accounts.\"did:plc:alice\"]\nops_burst = 20\nops_per_hour = 2\n");
-    assert!(proxy.reload(&(state.config(10, NAMED_LIMITS) + &lines)).await);
-    assert_eq!(write(&proxy, ALICE, 1).await, [200]);
+    for user in 0..20 {
+        write(&proxy, &format!("did:plc:{user}"), 1).await;
+    }
+    assert_health(&proxy, "shared", "refusing", false).await;
+}
 
-    let bob = async || page(&proxy, "/account?q=did:plc:bob").await;
-    assert!(bob().await.contains("no refusal on record"));
-    assert!(write(&proxy, BOB, 9).await.contains(&429));
-    let bob = bob().await;
-    assert!(bob.contains("[buckets.relay]\nburst = 40") && bob.contains("only if that limit"));
-    assert!(page(&proxy, "/account?q=nobody.test").await.contains("No such account"));
+#[tokio::test]
+async fn health_is_degraded_when_the_pds_has_more_active_accounts_than_the_relay_takes() {
+    let list = async |RawQuery(query): RawQuery| match query.unwrap().contains("cursor") {
+        false => Json(json!({ "repos": vec![json!({ "active": true }); 1_000], "cursor": "1::a" })),
+        true => Json(json!({ "repos": [{ "active": false }, {}], "cursor": "2::b" })),
+    };
+    let pds = echo().route("/xrpc/com.atproto.sync.listRepos", get(list));
+    let proxy = in_front_of(pds, &format!("{ADMIN}\nproxy.relay_accounts = 1_000")).await;
+    until("they are counted", async || health(&proxy).await["accounts"] != "unknown").await;
+    assert_health(&proxy, "accounts", "over", false).await;
+    assert!(page(&proxy, "/metrics").await.contains("didbot_proxy_active_accounts 1001\n"));
+
+    assert!(proxy.reload(&format!("{ADMIN}\nproxy.relay_accounts = 1_001")).await);
+    assert_health(&proxy, "accounts", "ok", true).await;
+}
+
+#[tokio::test]
+async fn a_failed_reloads_reason_is_on_the_page_but_not_in_health_which_answers_to_any_name() {
+    let proxy = in_front_of(echo(), ADMIN).await;
+    assert!(!proxy.reload(&format!("{ADMIN}\naccounts.'{ALICE}'.ops_per_hour = 0")).await);
+    assert_health(&proxy, "config", "stale", false).await;
+    assert!(page(&proxy, "/").await.contains(ALICE));
+    assert!(!page(&proxy, "/health").await.contains(ALICE));
 }
 
 #[tokio::test]
@@ -175,6 +188,14 @@ async fn handles_come_from_the_pds_and_outlast_it() {
         account.handle
     );
     assert_health(&proxy, "pds", "up", true).await;
+    // This one starts when the account exists, and has never seen it.
+    let newcomer = Program::serve(ADMIN, &pds.url);
+    let is_counted = async || page(&newcomer, "/metrics").await.contains("active_accounts 1\n");
+    until("the PDS lists its account", is_counted).await;
+    let (label, _) = account.handle.split_once('.').unwrap();
+    assert!(page(&newcomer, &format!("/account?q={label}")).await.contains(&account.did));
+    let cut_off = format!("/account?q={}", &account.did[..account.did.len() - 1]);
+    assert!(page(&newcomer, &cut_off).await.contains("No such account"));
 
     let search = format!("/account?q=%40{}", account.handle.to_uppercase());
     assert!(page(&proxy, &search).await.contains("ops: 1 time"));

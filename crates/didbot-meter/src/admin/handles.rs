@@ -11,11 +11,10 @@ use tokio::time::sleep;
 use super::history::History;
 use crate::{
     journal::Journal,
-    pds::{Client, Repo},
+    pds::{Client, Lookup},
 };
 
 const MAX_ACCOUNTS: NonZeroUsize = NonZeroUsize::new(100_000).expect("it is not 0");
-const MAX_HANDLE_BYTES: usize = 253;
 /// The PDS takes 10 requests a second from one address, and this leaves it half of them.
 const PER_SECOND: usize = 5;
 const MAX_AGE: Micros = 6 * HOUR;
@@ -46,21 +45,36 @@ impl Handles {
     pub(super) async fn collect(&self, history: &History, pds: impl Fn() -> Arc<Client>) {
         loop {
             sleep(Duration::from_secs(1)).await;
-            let ([_, day], now) = (history.periods(), self.journal.timeline.now());
-            let recent = day.slots(now).rev().take(2).flatten().flat_map(|slot| slot.accounts());
-            let due = Vec::from_iter(recent.filter(|account| self.claim(account)).take(PER_SECOND));
-            for account in due {
-                self.refresh(account, &pds()).await;
+            for account in self.claim_some_writers(history) {
+                self.refresh(&account, &pds()).await;
             }
         }
     }
 
-    pub(crate) fn of(&self, account: &Account) -> Option<String> {
+    fn claim_some_writers(&self, history: &History) -> Vec<Account> {
+        let day = history.accounts().day;
+        let writers = day.latest(2, self.journal.timeline.now()).map(|(account, _)| account);
+        writers.filter(|account| self.claim(account)).take(PER_SECOND).cloned().collect()
+    }
+
+    pub(super) fn of(&self, account: &Account) -> Option<String> {
         self.known.lock().get(account)?.handle.clone()
     }
 
+    /// The accounts whose handle or DID contains `text`, which is in lower case.
+    pub(super) fn containing(&self, text: &str) -> Vec<Account> {
+        let has_it = |(account, known): &(&Account, &Known)| {
+            let has_it = |handle: &String| handle.contains(text) || account.as_str().contains(text);
+            known.handle.as_ref().is_some_and(has_it)
+        };
+        self.known.lock().iter().filter(has_it).map(|(account, _)| account.clone()).collect()
+    }
+
     /// Whether the PDS should be asked about `account`. If so, the caller must do that.
-    pub(crate) fn claim(&self, account: &Account) -> bool {
+    pub(super) fn claim(&self, account: &Account) -> bool {
+        if account.address().is_some() {
+            return false;
+        }
         let (mut known, now) = (self.known.lock(), self.journal.timeline.now());
         let known = known.get_or_insert_mut_ref(account, Known::default);
         let is_due = known.ask_again_at <= now;
@@ -70,25 +84,18 @@ impl Handles {
         is_due
     }
 
-    pub(crate) async fn refresh(&self, account: &Account, upstream: &Client) {
-        let Some(answer) = describe(account.as_str(), upstream).await else { return };
-        self.learn(account, answer.filter(|(did, _)| did == account).map(|(_, handle)| handle));
-    }
-
-    /// The account that has this handle. If the PDS does not say, it is the one that had it last.
-    pub(crate) async fn find(&self, handle: &str, upstream: &Client) -> Option<Account> {
-        if let Some((account, handle)) = describe(handle, upstream).await.flatten() {
-            self.learn(&account, Some(handle));
-            return Some(account);
+    pub(super) async fn refresh(&self, account: &Account, pds: &Client) {
+        match pds.look_up(account.as_str()).await {
+            Ok(Lookup::Found { did, handle }) if did == account.as_str() => {
+                self.learn(account, handle)
+            }
+            Ok(_) => self.learn(account, None),
+            Err(_) => {}
         }
-        let known = self.known.lock();
-        let has_it =
-            |it: &Known| it.handle.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(handle));
-        known.iter().find(|(_, it)| has_it(it)).map(|(account, _)| account.clone())
     }
 
     /// With `None` the account keeps its last handle, as one that is deactivated should.
-    fn learn(&self, account: &Account, handle: Option<String>) {
+    pub(super) fn learn(&self, account: &Account, handle: Option<String>) {
         let mut known = self.known.lock();
         let known = known.get_or_insert_mut_ref(account, Known::default);
         known.ask_again_at = self.journal.timeline.now() + MAX_AGE;
@@ -97,15 +104,4 @@ impl Handles {
             self.journal.add_handle(account.clone(), handle.clone());
         }
     }
-}
-
-/// The DID and the handle of `repo`, which is either. It is `None` if the PDS gave no answer, and
-/// `Some(None)` if the PDS has no such active account.
-async fn describe(repo: &str, upstream: &Client) -> Option<Option<(Account, String)>> {
-    Some(match upstream.describe_repo(repo, None).await.ok()? {
-        Repo::Active(repo) if repo.handle.len() <= MAX_HANDLE_BYTES => {
-            Some((repo.did.parse().ok()?, repo.handle))
-        }
-        _ => None,
-    })
 }

@@ -1,14 +1,22 @@
 //! Is it working? One answer, for `/health`, the gauges and the pages.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use didbot_budget::{Limit, Micros, Policy};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::state::{Admin, Current};
-use crate::{figures::grouped, journal::Journal, pds::identity::Verdict};
+use super::{
+    history::{History, Periods},
+    state::{Admin, Current},
+};
+use crate::{figures::grouped, journal::Journal, pds::identity::Verdict, setup::relay_accounts};
 
 pub(super) const PDS_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long one refusal of a light user shows.
+const REFUSING_MINUTES: usize = 5;
+/// A light user has taken at most one part in so many of a bucket's burst in the last day.
+const LIGHT_SHARE: u64 = 10;
 
 pub(super) struct Health {
     pub(super) is_enforced: bool,
@@ -18,6 +26,7 @@ pub(super) struct Health {
     pub(super) store: Option<Check>,
     pub(super) journal: Check,
     pub(super) config: Check,
+    pub(super) shared: Check,
     pub(super) accounts: Check,
     /// `None` until the PDS has listed them.
     pub(super) active_accounts: Option<u64>,
@@ -53,14 +62,15 @@ impl Health {
     pub(super) async fn check(admin: &Admin, current: &Current) -> Self {
         let (pds, tokens) = tokio::join!(pds(current), tokens(current));
         let active_accounts = admin.census.active_accounts();
-        let relay_accounts = current.config.proxy.relay_accounts.unwrap_or(100).into();
+        let relay_accounts = relay_accounts(&current.config);
         Self {
-            is_enforced: current.shared.meter.is_enforced(),
+            is_enforced: current.meter().is_enforced(),
             pds,
             tokens,
-            store: current.shared.meter.is_store_up().map(store),
+            store: current.meter().is_store_up().map(store),
             journal: journal(&admin.journal),
             config: config(current),
+            shared: shared(&admin.history, &current.meter().policy(), admin.journal.timeline.now()),
             accounts: accounts(active_accounts, relay_accounts),
             active_accounts,
             relay_accounts,
@@ -68,13 +78,14 @@ impl Health {
     }
 
     /// Each has its key in the JSON, which is also its label in the metrics.
-    pub(super) fn checks(&self) -> [(&'static str, Option<&Check>); 6] {
+    pub(super) fn checks(&self) -> [(&'static str, Option<&Check>); 7] {
         [
             ("pds", Some(&self.pds)),
             ("tokens", Some(&self.tokens)),
             ("store", self.store.as_ref()),
             ("journal", Some(&self.journal)),
             ("config", Some(&self.config)),
+            ("shared", Some(&self.shared)),
             ("accounts", Some(&self.accounts)),
         ]
     }
@@ -86,6 +97,10 @@ impl Health {
 
     pub(super) fn is_ok(&self) -> bool {
         self.problems().is_empty()
+    }
+
+    pub(super) fn is_store_down(&self) -> bool {
+        self.store.as_ref().is_some_and(Check::has_failed)
     }
 
     pub(super) fn to_json(&self) -> Value {
@@ -155,6 +170,28 @@ fn config(current: &Current) -> Check {
         }
         None => Check::good("ok"),
     }
+}
+
+/// A shared bucket is meant to refuse those who take much of it, and nobody else.
+fn shared(history: &History, policy: &Policy, now: Micros) -> Check {
+    let periods = [history.accounts(), history.addresses()];
+    let refuses_light_users = |limit: &&Arc<Limit>| {
+        // One payer's history has no collections, so all of its ops count.
+        let limit = Limit { collections: Vec::new(), ..Limit::clone(limit) };
+        periods.iter().any(|Periods { hour, day }| {
+            let taken = |payer| day.of(payer, now).admitted.amount(&limit, policy);
+            hour.latest(REFUSING_MINUTES, now).any(|(payer, usage)| {
+                usage.refused_by(&limit, true).is_some()
+                    && taken(payer) <= limit.figures.capacity() / LIGHT_SHARE
+            })
+        })
+    };
+    let refusing =
+        policy.limits().iter().filter(|limit| limit.is_shared).filter(refuses_light_users);
+    let problem = |limit: &Arc<Limit>| {
+        format!("the shared bucket {} is refusing users who have taken little of it", limit.name)
+    };
+    Check::of("refusing", refusing.map(problem).collect())
 }
 
 fn accounts(active: Option<u64>, limit: u64) -> Check {

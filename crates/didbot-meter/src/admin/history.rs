@@ -4,84 +4,140 @@
 //! it works while the disk does not.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     num::NonZeroUsize,
     sync::Arc,
 };
 
-use didbot_budget::{Cost, DAY, HOUR, Micros, Policy, SECOND, Unit};
+use didbot_budget::{Cost, DAY, HOUR, Limit, Micros, Policy, SECOND, Unit};
 use didbot_serve::write_meter::{Account, Call};
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use crate::journal::{Record, recorder::Observer};
+use crate::journal::{Record, Refused, recorder::Observer};
 
-const ACCOUNTS_PER_SLOT: usize = 2_048;
+const ACCOUNTS: Bounds = Bounds::new(2_048, 10_000);
+const ADDRESSES: Bounds = Bounds::new(256, 1_000);
 const COLLECTIONS_PER_ROUTE: usize = 256;
-const REFUSED_ACCOUNTS: NonZeroUsize = NonZeroUsize::new(10_000).expect("it is not 0");
 
-pub(crate) struct History(Mutex<Inner>);
+/// Anyone can make up addresses, so they are kept apart, where they cannot push out an account.
+pub(crate) struct History {
+    accounts: Mutex<Ledger>,
+    addresses: Mutex<Ledger>,
+}
 
-struct Inner {
-    hour: Period,
-    day: Period,
-    /// An account's latest refusal for each reason. Its `count` is that of all for that reason.
+struct Bounds {
+    payers_per_slot: usize,
+    refused_payers: NonZeroUsize,
+}
+
+struct Ledger {
+    periods: Periods,
+    /// A payer's latest refusal for each reason. Its `count` is that of all for that reason.
     refusals: LruCache<Account, Vec<Record>>,
 }
 
-/// The last hour in minutes, or the last day in hours.
 #[derive(Clone)]
-pub(crate) struct Period {
+pub(super) struct Periods {
+    /// In minutes.
+    pub(super) hour: Period,
+    /// In hours.
+    pub(super) day: Period,
+}
+
+#[derive(Clone)]
+pub(super) struct Period {
     slot_length: Micros,
     slot_count: u64,
-    /// By number. A slot without writes has no entry. `Arc` makes a copy for the page cheap.
+    payers_per_slot: usize,
+    /// By number. A slot without calls has no entry. `Arc` makes a copy for the page cheap.
     slots: BTreeMap<u64, Arc<Slot>>,
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Slot {
-    pub(crate) admitted: Traffic,
-    pub(crate) refused: Traffic,
-    pub(crate) unidentified: u64,
-    accounts: HashMap<Account, Usage>,
+pub(super) struct Slot {
+    pub(super) all: Usage,
+    pub(super) unidentified: u64,
+    payers: HashMap<Account, Usage>,
+}
+
+/// Some calls, by how they ended. Each is counted once.
+#[derive(Clone, Default)]
+pub(super) struct Usage {
+    /// Those that the meter admitted and the PDS did not turn down.
+    pub(super) admitted: Traffic,
+    /// How many of those had to wait first.
+    pub(super) held: u64,
+    /// Those that the meter admitted, and that ended in an error.
+    pub(super) failed: u64,
+    pub(super) refusals: Vec<Refusals>,
+}
+
+/// The calls that were refused for one reason, in one mode.
+#[derive(Clone)]
+pub(super) struct Refusals {
+    pub(super) reason: Box<str>,
+    /// If not, shadow mode let them through.
+    pub(super) is_enforced: bool,
+    pub(super) traffic: Traffic,
 }
 
 /// Calls, summed by route.
 #[derive(Clone, Default)]
-pub(crate) struct Traffic(BTreeMap<String, RouteTraffic>);
+pub(super) struct Traffic(Vec<RouteTraffic>);
 
 #[derive(Clone, Default)]
 struct RouteTraffic {
+    route: Box<str>,
     calls: u64,
     cost: Cost,
-    collections: BTreeMap<String, u32>,
+    /// They are kept only for a whole slot, not for each payer.
+    collections: BTreeMap<Box<str>, u32>,
 }
 
-/// One account's calls.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Usage {
-    /// Of the calls that went through. In shadow mode that is all of them.
-    pub(crate) cost: Cost,
-    /// How often it was refused, for each reason.
-    pub(crate) refusals: Vec<(Box<str>, u64)>,
+impl Bounds {
+    const fn new(payers_per_slot: usize, refused_payers: usize) -> Self {
+        let refused_payers = NonZeroUsize::new(refused_payers).expect("it is not 0");
+        Self { payers_per_slot, refused_payers }
+    }
 }
 
 impl History {
     pub(crate) fn new() -> Self {
-        let period = |slot_length, slot_count| Period { slot_length, slot_count, slots: [].into() };
-        let (hour, day) = (period(60 * SECOND, 60), period(HOUR, 24));
-        Self(Mutex::new(Inner { hour, day, refusals: LruCache::sparse(REFUSED_ACCOUNTS) }))
+        Self { accounts: Ledger::new(&ACCOUNTS).into(), addresses: Ledger::new(&ADDRESSES).into() }
     }
 
-    /// The last hour and the last day.
-    pub(crate) fn periods(&self) -> [Period; 2] {
-        let inner = self.0.lock();
-        [inner.hour.clone(), inner.day.clone()]
+    fn ledger_of(&self, payer: &Account) -> &Mutex<Ledger> {
+        if payer.address().is_some() { &self.addresses } else { &self.accounts }
     }
 
-    /// The account's latest refusal for each reason, oldest first, with the count for that reason.
-    pub(crate) fn refusals_of(&self, account: &Account) -> Vec<Record> {
-        self.0.lock().refusals.peek(account).cloned().unwrap_or_default()
+    pub(super) fn accounts(&self) -> Periods {
+        self.accounts.lock().periods.clone()
+    }
+
+    pub(super) fn addresses(&self) -> Periods {
+        self.addresses.lock().periods.clone()
+    }
+
+    /// The periods that have `payer`'s calls.
+    pub(super) fn periods_of(&self, payer: &Account) -> Periods {
+        self.ledger_of(payer).lock().periods.clone()
+    }
+
+    /// The payer's latest refusal for each reason, oldest first, with the count for that reason.
+    pub(super) fn refusals_of(&self, payer: &Account) -> Vec<Record> {
+        self.ledger_of(payer).lock().refusals.peek(payer).cloned().unwrap_or_default()
+    }
+
+    /// Every account and address that it knows of.
+    pub(super) fn payers(&self, now: Micros) -> HashSet<Account> {
+        let mut payers = HashSet::new();
+        for ledger in [&self.accounts, &self.addresses] {
+            payers.extend(ledger.lock().refusals.iter().map(|(payer, _)| payer.clone()));
+            let day = ledger.lock().periods.day.clone();
+            payers.extend(day.slots(now).flatten().flat_map(|slot| slot.payers.keys()).cloned());
+        }
+        payers
     }
 }
 
@@ -90,27 +146,48 @@ impl Observer for History {
         self.add_past(record, record.at);
     }
 
-    /// Adds a record to the periods that still hold it at the moment `now`.
     fn add_past(&self, record: &Record, now: Micros) {
-        let Inner { hour, day, refusals } = &mut *self.0.lock();
-        for (period, length) in [(hour, HOUR), (day, DAY)] {
+        let Ledger { periods, refusals } = &mut *self.ledger_of(&record.account).lock();
+        for (period, length) in [(&mut periods.hour, HOUR), (&mut periods.day, DAY)] {
             if now.saturating_sub(record.at) < length {
-                period.slot(record.at).add(record);
+                period.add(record);
             }
         }
         let Some(new) = record.refused() else { return };
         let latest = refusals.get_or_insert_mut_ref(&record.account, Vec::new);
-        let is_alike = |it: &mut Record| it.refused().is_some_and(|it| it.reason() == new.reason());
-        let earlier: u64 = latest.extract_if(.., is_alike).map(|it| it.count).sum();
+        let is_alike =
+            |old: &Refused| (old.reason(), old.is_enforced) == (new.reason(), new.is_enforced);
+        let earlier = latest.extract_if(.., |old| old.refused().is_some_and(is_alike));
+        let count = record.count + earlier.map(|old| old.count).sum::<u64>();
+        // Its collections and scopes can be large.
         let call = Call::new(record.call.name()).with_bytes(record.call.bytes());
         let call = call.with_ops(record.call.ops().unwrap_or(1));
-        latest.push(Record { call, count: record.count + earlier, ..record.clone() });
+        let kept = Record::new(record.at, record.account.clone(), call);
+        latest.push(Record {
+            refusal: record.refusal.clone(),
+            is_charged: record.is_charged,
+            count,
+            ..kept
+        });
     }
 
     fn add_unidentified(&self, at: Micros, count: u64) {
-        let Inner { hour, day, .. } = &mut *self.0.lock();
+        let Periods { hour, day } = &mut self.accounts.lock().periods;
         hour.slot(at).unidentified += count;
         day.slot(at).unidentified += count;
+    }
+}
+
+impl Ledger {
+    fn new(&Bounds { payers_per_slot, refused_payers }: &Bounds) -> Self {
+        let period = |slot_length, slot_count| Period {
+            slot_length,
+            slot_count,
+            payers_per_slot,
+            slots: BTreeMap::new(),
+        };
+        let periods = Periods { hour: period(60 * SECOND, 60), day: period(HOUR, 24) };
+        Self { periods, refusals: LruCache::sparse(refused_payers) }
     }
 }
 
@@ -123,88 +200,165 @@ impl Period {
         Arc::make_mut(self.slots.entry(number).or_default())
     }
 
-    /// Every slot of the period that ends `now`, oldest first.
-    pub(crate) fn slots(&self, now: Micros) -> impl DoubleEndedIterator<Item = Option<&Slot>> {
-        let slot = move |age| self.slots.get(&(now / self.slot_length).checked_sub(age)?);
-        (0..self.slot_count).rev().map(move |age| slot(age).map(|it| &**it))
+    fn add(&mut self, record: &Record) {
+        let most_payers = self.payers_per_slot;
+        let slot = self.slot(record.at);
+        slot.all.add(record, COLLECTIONS_PER_ROUTE);
+        if let Some(usage) = slot.payers.get_mut(&record.account) {
+            return usage.add(record, 0);
+        }
+        if slot.payers.len() >= most_payers {
+            slot.forget_the_lighter_half();
+        }
+        slot.payers.entry(record.account.clone()).or_default().add(record, 0);
     }
 
-    /// What each account did in the period that ends `now`.
-    pub(crate) fn accounts(&self, now: Micros) -> HashMap<&Account, Usage> {
-        let mut accounts = HashMap::<_, Usage>::new();
-        for (account, usage) in self.slots(now).flatten().flat_map(|slot| &slot.accounts) {
-            let total = accounts.entry(account).or_default();
-            add_cost(&mut total.cost, usage.cost, 1);
-            usage.refusals.iter().for_each(|(reason, count)| total.refuse(reason, *count));
+    /// Every slot of the period that ends `now`, oldest first.
+    pub(super) fn slots(&self, now: Micros) -> impl DoubleEndedIterator<Item = Option<&Slot>> {
+        let slot = move |age| self.slots.get(&(now / self.slot_length).checked_sub(age)?);
+        (0..self.slot_count).rev().map(move |age| slot(age).map(Arc::as_ref))
+    }
+
+    /// What each payer did in the last `count` slots.
+    pub(super) fn latest(
+        &self,
+        count: usize,
+        now: Micros,
+    ) -> impl Iterator<Item = (&Account, &Usage)> {
+        self.slots(now).rev().take(count).flatten().flat_map(|slot| &slot.payers)
+    }
+
+    /// What each payer did in the period that ends `now`.
+    pub(super) fn by_payer(&self, now: Micros) -> HashMap<&Account, Usage> {
+        let mut payers = HashMap::<_, Usage>::new();
+        for (payer, usage) in self.latest(usize::MAX, now) {
+            payers.entry(payer).or_default().merge(usage);
         }
-        accounts
+        payers
+    }
+
+    /// What one payer did in the period that ends `now`.
+    pub(super) fn of(&self, payer: &Account, now: Micros) -> Usage {
+        let mut total = Usage::default();
+        let usages = self.slots(now).flatten().filter_map(|slot| slot.payers.get(payer));
+        usages.for_each(|usage| total.merge(usage));
+        total
     }
 }
 
 impl Slot {
-    pub(crate) fn accounts(&self) -> impl Iterator<Item = &Account> {
-        self.accounts.keys()
-    }
-
-    fn add(&mut self, record: &Record) {
-        if self.accounts.len() >= ACCOUNTS_PER_SLOT && !self.accounts.contains_key(&record.account)
-        {
-            self.forget_the_lighter_half();
-        }
-        let usage = self.accounts.entry(record.account.clone()).or_default();
-        let cost = Cost { ops: record.call.ops().unwrap_or(1).into(), bytes: record.call.bytes() };
-        if record.refused().is_none_or(|refused| !refused.is_enforced) {
-            add_cost(&mut usage.cost, cost, record.count);
-        }
-        if let Some(refused) = record.refused() {
-            usage.refuse(refused.reason(), record.count);
-            self.refused.add(&record.call, cost, record.count);
-        } else {
-            self.admitted.add(&record.call, cost, record.count);
-        }
-    }
-
-    /// The heavy accounts stay, and no count is ever too high.
+    /// The heavy payers stay, and no count is ever too high.
     fn forget_the_lighter_half(&mut self) {
         let weight = |usage: &Usage| {
-            usage.cost.ops.saturating_add(usage.cost.bytes / 1024 + usage.refused())
+            let Cost { ops, bytes } = usage.written();
+            ops.saturating_add(bytes / 1024 + usage.failed + usage.all_refused())
         };
-        let mut accounts = Vec::from_iter(self.accounts.drain());
-        let half = accounts.len() / 2;
-        accounts.select_nth_unstable_by_key(half, |(_, usage)| weight(usage));
-        self.accounts.extend(accounts.drain(half..));
+        let mut payers = Vec::from_iter(self.payers.drain());
+        let half = payers.len() / 2;
+        payers.select_nth_unstable_by_key(half, |(_, usage)| weight(usage));
+        self.payers.extend(payers.drain(half..));
+    }
+}
+
+impl Usage {
+    fn add(&mut self, record: &Record, most_collections: usize) {
+        let traffic = match record.refused() {
+            Some(refused) => self.refused_for(refused.reason(), refused.is_enforced),
+            None if record.has_failed() => return self.failed += record.count,
+            None => {
+                self.held += if record.held > 0 { record.count } else { 0 };
+                &mut self.admitted
+            }
+        };
+        traffic.add(&record.call, record.count, most_collections);
+    }
+
+    fn merge(&mut self, other: &Self) {
+        self.admitted.merge(&other.admitted);
+        self.held += other.held;
+        self.failed += other.failed;
+        for Refusals { reason, is_enforced, traffic } in &other.refusals {
+            self.refused_for(reason, *is_enforced).merge(traffic);
+        }
+    }
+
+    fn refused_for(&mut self, reason: &str, is_enforced: bool) -> &mut Traffic {
+        let is_alike = |old: &Refusals| (&*old.reason, old.is_enforced) == (reason, is_enforced);
+        let new = || Refusals { reason: reason.into(), is_enforced, traffic: Traffic::default() };
+        &mut find_or_push(&mut self.refusals, is_alike, new).traffic
+    }
+
+    /// The calls that were refused, or with `false` those that shadow mode let through.
+    pub(super) fn refused(&self, is_enforced: bool) -> u64 {
+        let refusals = self.refusals.iter().filter(|refusals| refusals.is_enforced == is_enforced);
+        refusals.map(|refusals| refusals.traffic.calls()).sum()
+    }
+
+    pub(super) fn all_refused(&self) -> u64 {
+        self.refused(true) + self.refused(false)
+    }
+
+    /// The calls that `limit` refused, in that mode.
+    pub(super) fn refused_by(&self, limit: &Limit, is_enforced: bool) -> Option<&Traffic> {
+        let is_its =
+            |old: &&Refusals| (&*old.reason, old.is_enforced) == (&*limit.name, is_enforced);
+        self.refusals.iter().find(is_its).map(|refusals| &refusals.traffic)
+    }
+
+    /// What was admitted, and what shadow mode let through.
+    pub(super) fn written(&self) -> Cost {
+        let in_shadow = self.refusals.iter().filter(|refusals| !refusals.is_enforced);
+        let traffic = in_shadow.map(|refusals| &refusals.traffic).chain([&self.admitted]);
+        let mut total = Cost::default();
+        traffic
+            .flat_map(|traffic| &traffic.0)
+            .for_each(|route| add_cost(&mut total, route.cost, 1));
+        total
     }
 }
 
 impl Traffic {
-    fn add(&mut self, call: &Call, cost: Cost, count: u64) {
-        let route = match self.0.get_mut(call.name()) {
-            Some(route) => route,
-            None => self.0.entry(call.name().into()).or_default(),
-        };
+    fn route(&mut self, name: &str) -> &mut RouteTraffic {
+        let new = || RouteTraffic { route: name.into(), ..RouteTraffic::default() };
+        find_or_push(&mut self.0, |old| *old.route == *name, new)
+    }
+
+    fn add(&mut self, call: &Call, count: u64, most_collections: usize) {
+        let route = self.route(call.name());
         route.calls += count;
+        let cost = Cost { ops: call.ops().unwrap_or(1).into(), bytes: call.bytes() };
         add_cost(&mut route.cost, cost, count);
         for (name, ops) in call.collections() {
             let ops = ops.saturating_mul(count.try_into().unwrap_or(u32::MAX));
             if let Some(total) = route.collections.get_mut(name) {
                 *total = total.saturating_add(ops);
-            } else if route.collections.len() < COLLECTIONS_PER_ROUTE {
+            } else if route.collections.len() < most_collections {
                 route.collections.insert(name.into(), ops);
             }
         }
     }
 
-    pub(crate) fn calls(&self) -> u64 {
-        self.0.values().map(|route| route.calls).sum()
+    /// It is for one payer's traffic, which has no collections.
+    fn merge(&mut self, other: &Self) {
+        for more in &other.0 {
+            let route = self.route(&more.route);
+            route.calls += more.calls;
+            add_cost(&mut route.cost, more.cost, 1);
+        }
     }
 
-    /// What these calls cost of the limit at this place in `policy.limits()`.
-    pub(crate) fn amount(&self, policy: &Policy, index: usize) -> u64 {
-        let limit = &policy.limits()[index];
-        let of_route = |(name, traffic): (&String, &RouteTraffic)| {
-            let &(_, weight) = policy.route(name).limits.iter().find(|(it, _)| *it == index)?;
-            let all = traffic.collections.iter();
-            let call = all.fold(Call::new(name), |call, (it, ops)| call.with_collection(it, *ops));
+    pub(super) fn calls(&self) -> u64 {
+        self.0.iter().map(|route| route.calls).sum()
+    }
+
+    /// What these calls cost of `limit`.
+    pub(super) fn amount(&self, limit: &Limit, policy: &Policy) -> u64 {
+        let of_route = |traffic: &RouteTraffic| {
+            let weight = policy.route(&traffic.route).weight(limit)?;
+            let collections = traffic.collections.iter();
+            let call = collections.fold(Call::new(&traffic.route), |call, (name, ops)| {
+                call.with_collection(name, *ops)
+            });
             let times = if limit.unit == Unit::Calls { traffic.calls } else { 1 };
             Some(limit.amount(weight, &call, traffic.cost).saturating_mul(times))
         };
@@ -212,17 +366,18 @@ impl Traffic {
     }
 }
 
-impl Usage {
-    fn refuse(&mut self, reason: &str, count: u64) {
-        match self.refusals.iter_mut().find(|(it, _)| **it == *reason) {
-            Some((_, total)) => *total += count,
-            None => self.refusals.push((reason.into(), count)),
-        }
-    }
-
-    pub(crate) fn refused(&self) -> u64 {
-        self.refusals.iter().map(|(_, count)| count).sum()
-    }
+/// Most of these lists have one item, and there are many, so none is given room to grow.
+fn find_or_push<T>(
+    list: &mut Vec<T>,
+    is_it: impl Fn(&T) -> bool,
+    new: impl FnOnce() -> T,
+) -> &mut T {
+    let index = list.iter().position(is_it).unwrap_or_else(|| {
+        list.reserve_exact(1);
+        list.push(new());
+        list.len() - 1
+    });
+    &mut list[index]
 }
 
 /// It saturates, because a refused call can claim any size.
@@ -233,62 +388,93 @@ fn add_cost(total: &mut Cost, cost: Cost, times: u64) {
 
 #[cfg(test)]
 mod tests {
-    use didbot_serve::write_meter::Config;
+    use didbot_serve::write_meter::{Config, WriteMeter};
+    use http::StatusCode;
 
     use super::*;
-    use crate::journal::tests::{admitted, refused};
 
     const START: Micros = 1_000 * DAY;
 
+    fn admitted(at: Micros, account: &str) -> Record {
+        Record::new(at, account.parse().unwrap(), Call::new("createRecord").with_bytes(300))
+    }
+
+    fn refused(at: Micros, account: &str, limit: &str) -> Record {
+        let (error, limit) = ("RateLimitExceeded".into(), Some(limit.into()));
+        let refusal = Refused { error, limit, wait: Some(SECOND), is_enforced: true };
+        Record { refusal: Some(refusal.into()), ..admitted(at, account) }
+    }
+
+    fn history_of(records: impl IntoIterator<Item = Record>) -> History {
+        let history = History::new();
+        records.into_iter().for_each(|record| history.add(&record));
+        history
+    }
+
     fn totals(period: &Period, now: Micros) -> Vec<[u64; 3]> {
-        let total = |it: &Slot| [it.admitted.calls(), it.refused.calls(), it.unidentified];
+        let total =
+            |slot: &Slot| [slot.all.admitted.calls(), slot.all.refused(true), slot.unidentified];
         period.slots(now).map(|slot| slot.map(total).unwrap_or_default()).collect()
     }
 
     #[test]
     fn a_write_moves_back_a_place_each_minute_and_leaves_the_hour_and_then_the_day() {
-        let history = History::new();
-        history.add(&admitted(START, "a"));
-        history.add(&refused(START, "a", "ops"));
+        let history = history_of([admitted(START, "a"), refused(START, "a", "ops")]);
         let late = START + HOUR - 1;
         history.add_unidentified(late, 1);
 
-        let [hour, day] = history.periods();
+        let Periods { hour, day } = history.accounts();
         assert_eq!((totals(&hour, late)[0], totals(&hour, late)[59]), ([1, 1, 0], [0, 0, 1]));
-        assert_eq!((hour.accounts(late).len(), hour.accounts(late + 1).len()), (1, 0));
+        assert_eq!((hour.by_payer(late).len(), hour.by_payer(late + 1).len()), (1, 0));
         assert_eq!(totals(&day, START + DAY - 1)[0], [1, 1, 1]);
-        assert!(day.accounts(START + DAY).is_empty());
+        assert!(day.by_payer(START + DAY).is_empty());
 
         history.add(&admitted(late + 1, "a"));
-        assert_eq!(history.periods()[0].slots.len(), 2);
+        assert_eq!(history.accounts().hour.slots.len(), 2);
     }
 
     #[test]
     fn a_crowd_of_refused_accounts_neither_grows_the_list_nor_hides_the_heaviest() {
-        let history = History::new();
-        for n in 0..20_000 {
-            history.add(&refused(START, &n.to_string(), "ops"));
-            if n >= 15_000 && n % 10 == 0 {
-                history.add(&refused(START, "heavy", "ops"));
-            }
-        }
-        let [hour, _] = history.periods();
-        let accounts = hour.accounts(START);
-        assert!(accounts.len() <= ACCOUNTS_PER_SLOT);
-        assert_eq!(accounts[&"heavy".parse::<Account>().unwrap()].refused(), 500);
+        let history = history_of((0..20_000).flat_map(|n| {
+            let heavy = (n >= 15_000 && n % 10 == 0).then(|| refused(START, "heavy", "ops"));
+            [refused(START, &n.to_string(), "ops")].into_iter().chain(heavy)
+        }));
+        let hour = history.accounts().hour;
+        assert!(hour.by_payer(START).len() <= ACCOUNTS.payers_per_slot);
+        assert_eq!(hour.of(&"heavy".parse().unwrap(), START).refused(true), 500);
     }
 
     #[test]
-    fn an_account_has_written_what_shadow_mode_let_through() {
-        let (history, mut shadow) = (History::new(), refused(START, "a", "ops"));
-        if let Some(refused) = &mut shadow.refusal {
-            (refused.is_enforced, shadow.count) = (false, 5);
-        }
-        [admitted(START, "a"), refused(START, "a", "ops"), shadow]
-            .iter()
-            .for_each(|it| history.add(it));
-        let usage = history.periods()[0].accounts(START).into_values().next().unwrap();
-        assert_eq!((usage.cost, usage.refused()), (Cost { ops: 6, bytes: 1_800 }, 6));
+    fn a_flood_of_addresses_takes_bounded_memory_and_pushes_out_no_account() {
+        let flood = (0..30_000).map(|n: u32| {
+            let account = Account::from_address(std::net::Ipv4Addr::from(n).into());
+            Record { account, ..refused(START, "a", "logins") }
+        });
+        let history = history_of([refused(START, "a", "ops")].into_iter().chain(flood));
+        let most = 1 + ADDRESSES.payers_per_slot + ADDRESSES.refused_payers.get();
+        assert!(history.payers(START).len() <= most);
+        assert_eq!(totals(&history.addresses().day, START)[23], [0, 30_000, 0]);
+        assert_eq!(history.accounts().day.by_payer(START).len(), 1);
+        assert_eq!(history.refusals_of(&"a".parse().unwrap()).len(), 1);
+    }
+
+    #[test]
+    fn each_call_is_counted_as_it_ended() {
+        let mut in_shadow = Record { count: 5, ..refused(START, "a", "ops") };
+        in_shadow.refusal.as_mut().unwrap().is_enforced = false;
+        let history = history_of([
+            admitted(START, "a"),
+            Record { held: SECOND, ..admitted(START, "a") },
+            Record { status: Some(StatusCode::BAD_GATEWAY), held: SECOND, ..admitted(START, "a") },
+            Record { is_refunded: true, count: 3, ..admitted(START, "a") },
+            refused(START, "a", "ops"),
+            in_shadow,
+        ]);
+        let usage = history.accounts().day.of(&"a".parse().unwrap(), START);
+        assert_eq!([usage.admitted.calls(), usage.held, usage.failed], [2, 1, 4]);
+        assert_eq!([usage.refused(true), usage.refused(false)], [1, 5]);
+        assert_eq!(usage.written(), Cost { ops: 7, bytes: 2_100 });
+        assert_eq!(history.refusals_of(&"a".parse().unwrap()).len(), 2);
     }
 
     #[test]
@@ -298,19 +484,20 @@ mod tests {
             history.add_past(&refused(at, "a", limit), START);
         }
         let latest = history.refusals_of(&"a".parse().unwrap());
-        assert_eq!(Vec::from_iter(latest.iter().map(|it| (it.at, it.count))), [(2, 1), (3, 2)]);
-        assert!(history.periods()[1].slots.is_empty());
+        assert_eq!(Vec::from_iter(latest.iter().map(|old| (old.at, old.count))), [(2, 1), (3, 2)]);
+        assert!(history.accounts().day.slots.is_empty());
     }
 
     #[test]
     fn traffic_is_counted_as_a_shared_bucket_counts_it() {
         let config = "[buckets.relay]\nshared = true\nunit = 'calls'\nper_hour = 9\nburst = 9
                       routes = ['createRecord', 'putRecord']\nweights = { putRecord = 3 }";
-        let policy = config.parse::<Config>().unwrap().policy().unwrap();
+        let policy = WriteMeter::new(&config.parse::<Config>().unwrap()).unwrap().policy();
         let mut traffic = Traffic::default();
         for (route, count) in [("createRecord", 1), ("putRecord", 2), ("uploadBlob", 50)] {
-            traffic.add(&Call::new(route), Cost { ops: 1, bytes: 9 }, count);
+            traffic.add(&Call::new(route), count, 0);
         }
-        assert_eq!((traffic.calls(), traffic.amount(&policy, didbot_budget::NAMED)), (53, 7));
+        let relay = policy.limits().last().unwrap();
+        assert_eq!((traffic.calls(), traffic.amount(relay, &policy)), (53, 7));
     }
 }

@@ -7,6 +7,8 @@ mod health;
 pub(crate) mod history;
 mod page;
 mod reload;
+mod search;
+mod standing;
 mod state;
 
 use std::sync::Arc;
@@ -18,11 +20,15 @@ use axum::{
     response::{Html, IntoResponse},
     routing::{get, post},
 };
-use http::{StatusCode, header::CONTENT_TYPE};
+use http::{StatusCode, Uri, header::CONTENT_TYPE};
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::runtime::RuntimeMetrics;
 
-use self::health::Health;
+use self::{
+    health::Health,
+    page::Page,
+    search::{Search, search},
+};
 pub(crate) use self::{
     reload::entity_tag,
     state::{Admin, Current, ReloadRequest},
@@ -40,6 +46,7 @@ pub(crate) fn router(admin: Arc<Admin>, sources: Metrics) -> Router {
     Router::new()
         .route("/", get(overview))
         .route("/account", get(account))
+        .route("/refresh.mjs", get(refresh_script))
         .route("/reload", post(reload::reload))
         .fallback(not_found)
         .layer(from_fn_with_state(Arc::clone(&admin), access::require_known_host))
@@ -52,21 +59,27 @@ pub(crate) fn router(admin: Arc<Admin>, sources: Metrics) -> Router {
 }
 
 async fn overview(State(admin): State<Arc<Admin>>) -> Html<String> {
-    admin.journal.restored().await;
-    let current = admin.current();
-    Html(page::overview(&admin, &current, &Health::check(&admin, &current).await).await)
+    Html(page::overview(&Page::new(admin).await).await.into_string())
 }
 
 async fn account(State(admin): State<Arc<Admin>>, RawQuery(query): RawQuery) -> Html<String> {
-    admin.journal.restored().await;
     let mut fields = form_urlencoded::parse(query.as_deref().unwrap_or_default().as_bytes());
     let pasted = fields.find(|(name, _)| name == "q").unwrap_or_default().1;
-    let name = crate::pds::Name::from_pasted(&pasted);
-    Html(page::account(&admin, &admin.current(), name.as_str()).await)
+    // Both may have to wait for a PDS that hangs.
+    let (page, found) = tokio::join!(Page::new(Arc::clone(&admin)), search(&admin, &pasted));
+    let markup = match found {
+        Search::Found(payer) => page::payer(&page, &pasted, &payer).await,
+        Search::Missed { miss, similar } => page::missed(&page, &pasted, miss, &similar).await,
+    };
+    Html(markup.into_string())
 }
 
-async fn not_found() -> impl IntoResponse {
-    (StatusCode::NOT_FOUND, "Try /, /health or /metrics\n")
+async fn not_found(State(admin): State<Arc<Admin>>, uri: Uri) -> impl IntoResponse {
+    (StatusCode::NOT_FOUND, Html(Page::new(admin).await.not_found(uri.path()).into_string()))
+}
+
+async fn refresh_script() -> impl IntoResponse {
+    ([(CONTENT_TYPE, "text/javascript; charset=utf-8")], page::REFRESH_SCRIPT)
 }
 
 /// It is 200 even when degraded. A replica that took over would have the same PDS and the same

@@ -2,8 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use didbot_budget::Policy;
-use didbot_serve::write_meter::Config;
+use didbot_serve::write_meter::{Config, WriteMeter};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{census::Census, handles::Handles, history::History};
@@ -14,10 +13,15 @@ use crate::{journal::Journal, pds::Client, proxy::Shared};
 pub(crate) struct Current {
     pub(crate) shared: Arc<Shared>,
     pub(crate) config: Arc<Config>,
-    pub(crate) policy: Arc<Policy>,
     pub(crate) upstream: Arc<Client>,
     /// Why the last reload failed, if it did. The file is then not what the proxy runs on.
     pub(crate) reload_error: Option<String>,
+}
+
+impl Current {
+    pub(super) fn meter(&self) -> &WriteMeter {
+        &self.shared.meter
+    }
 }
 
 /// Asks for a reload, and is told why it failed.

@@ -47,7 +47,6 @@ pub(super) fn current(setup: &Setup, shared: Shared) -> Current {
         upstream: Arc::new(shared.connect()),
         shared: Arc::new(shared),
         config: Arc::new(setup.config.clone()),
-        policy: Arc::clone(&setup.policy),
         reload_error: None,
     }
 }

@@ -1,209 +1,274 @@
-//! One account's page: why was it refused, until when, and what would raise its budget?
+//! One account's page: can it write now, and why was it refused? An address has the same page.
 
-use std::{iter, sync::Arc, time::SystemTime};
+use std::time::SystemTime;
 
-use didbot_budget::{Figures, Limit, Policy, Rate, Route, Unit, name};
-use didbot_serve::write_meter::{Account, RefusalKind};
+use didbot_budget::{Policy, Route, Unit};
+use didbot_serve::write_meter::{Account, Call, RefusalKind};
 use maud::{Markup, html};
 
-use super::{Level, fetch_handles, frame, limit_name, refill};
+use super::{
+    advice::advice,
+    frame::Page,
+    words::{self, limit_name, refill},
+};
 use crate::{
-    admin::{Admin, Current},
+    admin::{
+        history::Periods,
+        search::Miss,
+        standing::{Level, Obstacle, Standing},
+    },
     figures::{duration, grouped, size},
-    journal::{Reading, Record, Refused},
-    limits::{self, Setting},
+    journal::{Record, Refused},
+    limits::amount,
 };
 
-pub(in crate::admin) async fn render(admin: &Arc<Admin>, current: &Current, name: &str) -> String {
-    let account = match name {
-        "" => None,
-        did if did.starts_with("did:") => did.parse().ok(),
-        handle => admin.handles.find(&handle.to_ascii_lowercase(), &current.upstream).await,
-    };
-    let Some(account) = account else {
-        let advice = "Give its whole handle, or its DID.";
-        return frame(None, name, html! { section { h2 { "No such account" } p { (advice) } } });
-    };
-    fetch_handles(admin, current, iter::once(&account)).await;
-    let levels = Level::all_of(&account, current).await;
-    let (refusals, now) = (admin.history.refusals_of(&account), admin.journal.timeline.read());
-    let [hour, day] =
-        admin.history.periods().map(|it| it.accounts(now.at).remove(&account).unwrap_or_default());
-    let plan = current.policy.plans().of(account.as_str(), SystemTime::now());
+const MATCHES_LISTED: usize = 20;
+/// About the size of a post.
+const POST_BYTES: u64 = 500;
 
+pub(in crate::admin) async fn payer(page: &Page, searched: &str, payer: &Account) -> Markup {
+    let (standing, ()) =
+        tokio::join!(Standing::of(payer, page.current.meter()), page.fetch_handles([payer]));
+    let refusals = page.admin.history.refusals_of(payer);
     let content = html! {
-        section #account {
-            h2 { bdi { (admin.handles.of(&account).as_deref().unwrap_or("No handle")) } }
-            p {
-                code { (account.as_str()) }
-                @match (!plan.is_exempt).then_some(&plan.name) {
-                    None => " is exempt.",
-                    Some(Some(plan)) => { " is on the plan " (plan) "." },
-                    Some(None) => {},
-                }
-            }
-            table {
-                tr { th { "in the last" } th { "ops" } th { "bytes" } th { "refusals" } }
-                @for (period, usage) in [("hour", hour), ("day", day)] {
-                    tr {
-                        td { (period) } td { (grouped(usage.cost.ops)) }
-                        td { (size(usage.cost.bytes)) } td { (grouped(usage.refused())) }
-                    }
-                }
-            }
-        }
+        (summary(page, payer, &standing))
         section #refusals {
             h2 { "Why it was refused" }
             @if refusals.is_empty() { p { "There is no refusal on record." } }
             @for record in refusals.iter().rev() {
-                @if let Some(refused) = record.refused() { (refusal(record, refused, now, &current.policy)) }
+                @if let Some(refused) = record.refused() { (refusal(page, record, refused, &standing)) }
             }
         }
-        (raise(&account, &refusals, &levels, &current.policy))
-        (budget(&levels))
+        (advice(page, payer, &standing, &refusals))
+        (budget(page, &standing.levels))
     };
-    frame(None, name, content)
+    page.with_problems(searched, &content)
 }
 
-fn refusal(record: &Record, refused: &Refused, now: Reading, policy: &Policy) -> Markup {
-    let Record { at, call, .. } = record;
-    let route = policy.route(call.name());
+pub(in crate::admin) async fn missed(
+    page: &Page,
+    searched: &str,
+    miss: Miss,
+    similar: &[Account],
+) -> Markup {
+    let listed = &similar[..similar.len().min(MATCHES_LISTED)];
+    page.fetch_handles(listed).await;
+    let (title, text) = match miss {
+        Miss::Partial if similar.is_empty() => (
+            "No match",
+            "A part of a name finds only accounts that the proxy has seen. Give the whole handle or DID.",
+        ),
+        Miss::Partial => ("Matches", "These have it in their handle, DID or address."),
+        Miss::NotOnPds => ("No such account", "The PDS has no account by that name."),
+        Miss::Inactive => (
+            "That account is deactivated or taken down",
+            "The PDS does not tell its DID. Search for the DID itself.",
+        ),
+        Miss::PdsIsSilent => (
+            "The PDS could not be asked",
+            "So the account may well exist. Only those that the proxy has seen can be found now.",
+        ),
+    };
+    let content = html! {
+        section #matches {
+            h2 { (title) }
+            p { (text) @if miss != Miss::Partial && !listed.is_empty() { " These are similar:" } }
+            ul { @for payer in listed { li { (page.link(payer)) } } }
+            @if similar.len() > listed.len() {
+                p { "There are " (grouped((similar.len() - listed.len()) as u64)) " more." }
+            }
+        }
+    };
+    page.with_problems(searched, &content)
+}
+
+fn summary(page: &Page, payer: &Account, standing: &Standing) -> Markup {
+    let Periods { hour, day } = page.admin.history.periods_of(payer);
+    let usages =
+        [("hour", hour), ("day", day)].map(|(name, period)| (name, period.of(payer, page.now.at)));
+    let has_shadow = usages.iter().any(|(_, usage)| usage.refused(false) > 0);
+    let section = standing.policy.plans().account(payer.as_str(), SystemTime::now);
+    let until = section.and_then(|section| section.until).map(humantime::format_rfc3339_seconds);
+    let is_address = payer.address().is_some();
+    html! {
+        section #account {
+            h2 { bdi { (page.admin.handles.of(payer).unwrap_or_else(|| payer.as_str().into())) } }
+            @if !is_address { p #verdict { (verdict(page, standing)) } }
+            p {
+                code { (payer.as_str()) }
+                @match &standing.plan.name {
+                    _ if is_address => " is an address. It pays for calls that have no account",
+                    _ if standing.is_blocked() => " is blocked",
+                    _ if standing.plan.is_exempt => " is exempt",
+                    Some(plan) => { " is on the plan " (plan) },
+                    None if section.is_some() => " has a budget of its own",
+                    None => " has the default budget",
+                }
+                @if let Some(until) = until { " until " (until.to_string().replace('T', " ").replace('Z', " UTC")) }
+                "."
+            }
+            table {
+                tr { th { "last" } th { "ops" } th { "bytes" } th { "held" } th { "failed" } th { "refused" } }
+                @for (period, usage) in &usages {
+                    tr {
+                        td { (period) } td { (grouped(usage.written().ops)) } td { (size(usage.written().bytes)) }
+                        td { (grouped(usage.held)) } td { (grouped(usage.failed)) }
+                        td {
+                            (grouped(usage.refused(true)))
+                            @if has_shadow { small { (grouped(usage.refused(false))) " in shadow mode" } }
+                        }
+                    }
+                }
+            }
+            p.note { (words::OPS) }
+        }
+    }
+}
+
+/// Whether a post would go through now.
+fn verdict(page: &Page, standing: &Standing) -> Markup {
+    let (health, post) = (&page.health, Call::new("createRecord").with_bytes(POST_BYTES));
+    let no = |why: Markup| html! { strong.bad { "It cannot write now." } " " (why) };
+    match standing.obstacle(&post, None) {
+        _ if health.pds.has_failed() => no(html! { "The PDS is down." }),
+        _ if !health.is_enforced => {
+            html! { strong.good { "It can write now." } " Shadow mode lets every write through." }
+        }
+        _ if health.tokens.has_failed() => no(html! { "The proxy rejects every token." }),
+        Some(Obstacle::Spent(_)) | None if health.is_store_down() => html! {
+            strong.bad { "It may not be able to write now." }
+            " The store is down, so " code { "store.on_failure" } " decides."
+        },
+        Some(Obstacle::Spent(level)) if let Some(hold) = standing.policy.options().hold => html! {
+            strong.bad { "It cannot write at once." } " " (has_no_room(level))
+            " A write waits up to " (humantime::format_duration(hold)) " for room, and is refused if it needs longer."
+        },
+        Some(obstacle) => no(explain(&obstacle, &post, &standing.policy)),
+        None => html! { strong.good { "It can write now." } },
+    }
+}
+
+/// What happened then comes from the record alone. Only what follows "Now" is by today's config.
+fn refusal(page: &Page, record: &Record, refused: &Refused, standing: &Standing) -> Markup {
+    let (Record { at, call, count, .. }, now) = (record, page.now);
+    let was = if refused.is_enforced { "was" } else { "would have been" };
+    // A refusal that stays charged is of an upload that was cut off.
+    let is_size_known = !record.is_cut_short() && !record.is_charged;
+    let obstacle = standing.obstacle(call, refused.limit.as_deref());
     html! {
         div.refusal {
             strong {
-                (refused.reason()) ": " (grouped(record.count))
-                @if record.count == 1 { " time" } @else { " times" }
+                (words::reason(refused.reason())) ": " (grouped(*count))
+                @if *count == 1 { " time" } @else { " times" }
+                @if !refused.is_enforced { ", in shadow mode" }
             }
-            p {
+            p.then {
                 "The last was " (duration(now.at.saturating_sub(*at))) " ago, at " (now.date_of(*at)) ": "
-                (call.name()) " (ops: " (grouped(call.ops().unwrap_or(1).into()))
-                ", size: " (size(call.bytes())) "). "
-                @match (refused.wait.map(|wait| at.saturating_add(wait)), &refused.limit) {
-                    (Some(until), _) if until > now.at => {
-                        strong { "It had to wait until " (now.date_of(until)) ", which is in " (duration(until - now.at)) "." }
-                    }
-                    (Some(until), _) => { "It had to wait until " (now.date_of(until)) ", which has passed." }
-                    _ if is_too_large_for_route(record, policy) => {
-                        @let (key, most) = route_limit(route, refused, policy);
-                        "It was too large for its route, so waiting does not help. "
-                        code { (key) } " sets that size for all accounts, and is now " (most) "."
-                    }
-                    (None, Some(limit)) => {
-                        "It was more than the limit " code { (limit) } " takes at once, so waiting does not help."
-                    }
-                    (None, None) => "The request was malformed or too slow. No budget changes that.",
+                (call.name()) " (ops: " (grouped(call.ops().unwrap_or(1).into())) ", size: "
+                @if is_size_known { (size(call.bytes())) } @else { "unknown" } "). "
+                @match (refused.wait, &*refused.error, &refused.limit) {
+                    (Some(wait), ..) => { "It " (was) " told to wait " (duration(wait)) "." }
+                    (None, "Forbidden", Some(limit)) => { "The limit " code { (limit) } " was closed to it." }
+                    (None, "RequestTimeout", _) => "Its body did not arrive in time.",
+                    (None, "UnsupportedMediaType", _) => "Its body was in an encoding that the meter cannot read.",
+                    (None, "InvalidRequest", None) => "It was malformed, or had too many writes.",
+                    (None, ..) => "It was larger than was then allowed, so no wait could help.",
                 }
                 @if !refused.is_enforced { " Shadow mode let it through." }
             }
-        }
-    }
-}
-
-/// Such a refusal names the limit `bytes`, or none, but no account's budget would admit the call.
-fn is_too_large_for_route(record: &Record, policy: &Policy) -> bool {
-    record.is_cut_short() || policy.route(record.call.name()).price(&record.call).is_err()
-}
-
-/// The key that sets the size which `refused` went over, and its value.
-fn route_limit(route: &Route, refused: &Refused, policy: &Policy) -> (String, String) {
-    let (own, name) =
-        (policy.declared_routes().iter().find(|own| own.index == route.index), &route.name);
-    if refused.error == RefusalKind::PayloadTooLarge.as_str() {
-        let key = match own.and_then(|it| it.max_bytes) {
-            Some(_) => format!("routes.{name}.max_bytes"),
-            None if &**name == "uploadBlob" => "limits.max_blob_bytes".into(),
-            None => "limits.max_body_bytes".into(),
-        };
-        return (key, size(route.max_cost().bytes));
-    }
-    let key = match own.and_then(|it| it.max_batch_writes) {
-        Some(_) => format!("routes.{name}.max_batch_writes"),
-        None => "limits.max_batch_writes".into(),
-    };
-    (key, grouped(route.max_batch_writes.unwrap_or(1).into()))
-}
-
-/// Lines that double each limit that refused the account. If it was never refused, they double its
-/// two own buckets.
-fn raise(account: &Account, refusals: &[Record], levels: &[Level], policy: &Policy) -> Markup {
-    let mut by_budget = refusals.to_vec();
-    by_budget.retain(|it| !is_too_large_for_route(it, &policy));
-    let mut names = Vec::from_iter(by_budget.iter().filter_map(|it| it.refused()?.limit.clone()));
-    if refusals.is_empty() {
-        names.extend([name::OPS, name::BYTES].map(String::from));
-    }
-    let has_refused = |limit: &str| names.iter().any(|name| name == limit);
-    let calls = limits::calls(policy);
-    let limits = levels.iter().map(|it| &it.limit).chain(&calls).filter(|it| has_refused(&it.name));
-    let mut lines = Vec::from_iter(limits.flat_map(|it| doubled(it, account, &by_budget)));
-    let caps = [
-        (name::IN_FLIGHT, "calls", "in_flight", policy.options().calls.in_flight),
-        (name::SCOPES, "limits", "max_scopes", policy.options().max_scopes),
-    ];
-    for (name, section, key, cap) in caps {
-        if let Some(value) = cap.filter(|_| has_refused(name)).map(|it| it.saturating_mul(2).into())
-        {
-            lines.push(Setting { section: section.into(), key: key.into(), value });
-        }
-    }
-    lines.sort_by(|a, b| a.section.cmp(&b.section));
-
-    html! {
-        @if !lines.is_empty() {
-            section #raise {
-                h2 { "To double its budget" }
-                p { "Set these keys in the config, and reload." }
-                pre { (limits::toml(lines.iter().map(|line| (line, None)))) }
-                @if lines.iter().any(|line| !line.section.starts_with("accounts.")) {
-                    p { "Keys outside " code { "[accounts]" } " change the limit for every account." }
-                }
-                @if levels.iter().any(|it| it.limit.is_shared && has_refused(&it.limit.name)) {
-                    p.problem {
-                        "A shared bucket keeps the whole host within an outside limit, such as a relay's. "
-                        "Raise it only if that limit has room."
-                    }
+            p.now {
+                strong { "Now: " }
+                @match obstacle {
+                    _ if !is_size_known && refused.error == RefusalKind::PayloadTooLarge.as_str() => (route_limit(standing.policy.route(call.name()), Unit::Bytes, &standing.policy)),
+                    Some(Obstacle::Spent(_)) | None if page.health.is_store_down() => "What is left is not known while the store is down.",
+                    Some(obstacle) => (explain(&obstacle, call, &standing.policy)),
+                    None if is_unknown(refused, standing) => "That limit is counted apart for each app, which this page does not show.",
+                    None if !is_size_known => "Its budget has room for the part that had arrived.",
+                    None => "Its budget has room for the same write.",
                 }
             }
         }
     }
 }
 
-fn doubled(limit: &Limit, account: &Account, refusals: &[Record]) -> Vec<Setting> {
-    let most = if limit.unit == Unit::Bytes { i64::MAX as u64 } else { u32::MAX.into() };
-    let double = |it: u64| it.saturating_mul(2).min(most);
-    let by_it = refusals
-        .iter()
-        .filter(|it| it.refused().is_some_and(|it| it.limit.as_deref() == Some(&limit.name)));
-    let largest = by_it.map(|it| {
-        if limit.unit == Unit::Bytes { it.call.bytes() } else { it.call.ops().unwrap_or(1).into() }
-    });
-    let capacity = double(limit.figures.capacity()).max(largest.max().unwrap_or(0).min(most));
-
-    let account = Some(account.as_str());
-    let mut lines = vec![Setting::capacity(limit, account, capacity)];
-    if let Figures::Bucket(rate) = limit.figures {
-        lines.push(Setting::refill(limit, account, Rate { refill: double(rate.refill), ..rate }));
-    }
-    lines
+fn is_unknown(refused: &Refused, standing: &Standing) -> bool {
+    let level = refused.limit.as_deref().and_then(|name| standing.level(name));
+    level.is_some_and(|level| level.remaining.is_none())
 }
 
-fn budget(levels: &[Level]) -> Markup {
+fn explain(obstacle: &Obstacle<'_>, call: &Call, policy: &Policy) -> Markup {
+    match obstacle {
+        Obstacle::Route(unit) => {
+            html! { "It is too large for any account. " (route_limit(policy.route(call.name()), *unit, policy)) }
+        }
+        Obstacle::Closed(level) => {
+            html! { "The limit " code { (level.limit.name) } " is closed to it." }
+        }
+        Obstacle::Capacity(Level { limit, figures, .. }) => html! {
+            "The limit " code { (limit.name) } " takes at most " (amount(limit.unit, figures.capacity())) " at once."
+        },
+        Obstacle::Spent(level) => has_no_room(level),
+    }
+}
+
+fn has_no_room(Level { limit, .. }: &Level) -> Markup {
+    html! {
+        @if limit.is_shared { "The shared bucket " } @else { "Its limit " }
+        code { (limit.name) } " has no room for it."
+    }
+}
+
+/// The key that sets the most that `route` takes, and its value.
+fn route_limit(route: &Route, unit: Unit, policy: &Policy) -> Markup {
+    let name = &*route.name;
+    let is_declared = policy.declared_routes().iter().any(|declared| declared.index == route.index);
+    let (key, most) = match unit {
+        Unit::Bytes => {
+            let key = match name {
+                _ if is_declared && route.max_bytes != policy.options().max_body_bytes => {
+                    format!("routes.{name}.max_bytes")
+                }
+                "uploadBlob" => "limits.max_blob_bytes".into(),
+                _ => "limits.max_body_bytes".into(),
+            };
+            (key, size(route.max_cost().bytes))
+        }
+        Unit::Ops | Unit::Calls => {
+            let is_own = is_declared && route.max_batch_writes != policy.options().max_batch_writes;
+            let section = if is_own { format!("routes.{name}") } else { "limits".into() };
+            (
+                format!("{section}.max_batch_writes"),
+                grouped(route.max_batch_writes.unwrap_or(1).into()),
+            )
+        }
+    };
+    html! { code { (key) } " sets that size for all accounts, and is " (most) "." }
+}
+
+fn budget(page: &Page, levels: &[Level]) -> Markup {
     html! {
         @if !levels.is_empty() {
             section #budget {
                 h2 { "Its budget now" }
                 table {
                     tr { th { "limit" } th { "left" } th { "of" } th { "comes back" } }
-                    @for level @ Level { limit, remaining } in levels {
+                    @for level @ Level { limit, figures, remaining } in levels {
                         tr {
                             td { (limit_name(limit)) }
                             td {
-                                @if let Some((left, percent)) = remaining.zip(level.percent_used()) {
-                                    (limits::amount(limit.unit, left)) small { (percent) "% used" }
+                                @if let Some(left) = remaining.filter(|_| !page.health.is_store_down()) {
+                                    (amount(limit.unit, left))
+                                    @if limit.is_shared {
+                                        small { "for it" }
+                                    } @else if let Some(percent) = level.percent_used() {
+                                        small { (percent) "% used" }
+                                    }
+                                } @else {
+                                    "unknown"
                                 }
                             }
-                            td { (limits::amount(limit.unit, limit.figures.capacity())) }
-                            td { (refill(limit)) }
+                            td { (amount(limit.unit, figures.capacity())) }
+                            td { (refill(limit, *figures)) }
                         }
                     }
                 }

@@ -5,25 +5,35 @@ use maud::{Markup, html};
 
 use crate::limits::amount;
 
-pub(super) struct Chart<'a> {
-    /// Each series' CSS class and label, from the bottom up.
-    pub(super) series: &'a [(&'a str, &'a str)],
-    /// Oldest first.
-    pub(super) bars: Vec<[u64; 3]>,
+pub(super) struct Chart {
+    /// From the bottom up. All have as many values.
+    pub(super) series: Vec<Series>,
     pub(super) unit: Unit,
     /// Where to draw a line.
     pub(super) bound: Option<u64>,
 }
 
-impl Chart<'_> {
-    /// The legend, with each series' sum. The sums' ids start with `prefix`.
+pub(super) struct Series {
+    /// The CSS class that gives it its colour.
+    pub(super) class: &'static str,
+    pub(super) label: &'static str,
+    /// Oldest first.
+    pub(super) values: Vec<u64>,
+}
+
+impl Chart {
+    pub(super) fn is_empty(&self) -> bool {
+        self.series.iter().all(|series| sum(&series.values) == 0)
+    }
+
+    /// Each series' sum. Their ids start with `prefix`.
     pub(super) fn totals(&self, prefix: &str) -> Markup {
         html! {
             dl {
-                @for (index, (class, label)) in self.series.iter().enumerate() {
+                @for Series { class, label, values } in &self.series {
                     div {
                         dt { i class=(class) {} (label) }
-                        dd id={ (prefix) (class) } { (amount(self.unit, sum(self.bars.iter().map(|bar| &bar[index])))) }
+                        dd id={ (prefix) (class) } { (amount(self.unit, sum(values))) }
                     }
                 }
             }
@@ -39,25 +49,28 @@ impl Chart<'_> {
     }
 
     fn render(&self, label: &str, time_unit: &str, times: [&str; 2]) -> Markup {
-        let tallest = self.bars.iter().map(sum).chain(self.bound).max().unwrap_or(0);
+        let count = self.series.first().map_or(0, |series| series.values.len());
+        let bar = |index| Vec::from_iter(self.series.iter().map(|series| series.values[index]));
+        let bars = Vec::from_iter((0..count).map(bar));
+        let tallest = bars.iter().map(sum).chain(self.bound).max().unwrap_or(0);
         // A flood of refusals must not flatten what is drawn against the line.
-        let admitted = self.bars.iter().map(|bar| bar[0]).max().unwrap_or(0);
+        let admitted = bars.iter().map(|bar| bar[0]).max().unwrap_or(0);
         let ceiling = self.bound.map_or(u64::MAX, |bound| bound.saturating_mul(2).max(admitted));
         let top = axis_top(tallest.min(ceiling));
         let percent = |part: u64| format!("{:.2}%", 100.0 * part.min(top) as f64 / top as f64);
-        let title = |age: usize, bar: &[u64; 3]| {
+        let title = |age: usize, bar: &[u64]| {
             let parts = self.series.iter().zip(bar);
-            let parts =
-                parts.map(|((_, label), part)| format!("{} {label}", amount(self.unit, *part)));
+            let parts = parts
+                .map(|(series, part)| format!("{} {}", amount(self.unit, *part), series.label));
             format!("{age} {time_unit} ago: {}", Vec::from_iter(parts).join(", "))
         };
         html! {
             figure.chart role="img" aria-label=(label) {
                 .scale { @for mark in [top, top / 2, 0] { span { (amount(self.unit, mark)) } } }
                 .bars {
-                    @for (bar, age) in self.bars.iter().zip((0..self.bars.len()).rev()) {
+                    @for (bar, age) in bars.iter().zip((0..count).rev()) {
                         div title=(title(age, bar)) {
-                            @for ((class, _), &part) in self.series.iter().zip(bar) {
+                            @for (Series { class, .. }, &part) in self.series.iter().zip(bar) {
                                 @if part > 0 { i class=(class) style={ "height:" (percent(part)) } {} }
                             }
                         }

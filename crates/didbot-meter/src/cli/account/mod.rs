@@ -84,6 +84,10 @@ pub(crate) async fn run(args: &Args) -> anyhow::Result<()> {
     folder.lock().with_context(|| format!("cannot lock the folder of {shown}"))?;
 
     let (text, setup) = args.file.read()?;
+    if let Some(plan) = &args.action.plan {
+        let plans = Vec::from_iter(setup.config.plans.keys());
+        ensure!(plans.contains(&plan), "{shown} has no plan {plan:?}; its plans are {plans:?}");
+    }
     let (did, handle) = find(&args.account, &setup).await?;
     let until = args.term.map(|term| SystemTime::now() + term);
     let section = args.action.rule().map(|rule| Section { rule, until, handle: handle.as_deref() });
