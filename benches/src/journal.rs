@@ -80,12 +80,15 @@ fn large(program: &Path, pds: SocketAddr, calls: i64) {
 
     let mut server = None;
     let start = nanos(|| server = Some(Server::ours(program, dir.path(), pds, LIMITS)));
-    let admin = server.as_ref().and_then(|it| it.admin).expect("it has an admin listener");
+    let admin = server.as_ref().and_then(|server| server.admin).expect("it has an admin listener");
+    // Like a metered write, the page waits until the journal is read.
+    let restore = nanos(|| load_page(admin, "/"));
     let pages = ["/".into(), format!("/account?q={}", dids[0])]
         .map(|path| (0..5).map(|_| nanos(|| load_page(admin, &path))).fold(0.0, f64::max));
     let replay = nanos(|| assert_eq!(replay(program, dir.path())["calls"], calls));
     for (work, nanos, goal) in [
-        ("a start", start, 5),
+        ("a start, until reads pass", start, 1),
+        ("a start, until writes pass", start + restore, 5),
         ("the slowest of 5 status pages", pages[0], 1),
         ("the slowest of 5 account pages", pages[1], 1),
         ("a replay", replay, 10),

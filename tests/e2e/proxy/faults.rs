@@ -191,6 +191,10 @@ impl Run {
         self.until_health_says("was replaced").await;
         self.until_written().await;
 
+        state.shell("cp ../backup/* .");
+        self.go_on("a backup copied over the files").await;
+        self.until_written().await;
+
         self.proxy.take();
         self.start_again();
         self.with_proxy(|proxy| set_disk_full(proxy, false));

@@ -433,7 +433,7 @@ async fn until_is_judged_at_each_calls_own_time_in_a_restore_and_in_a_replay() {
 async fn a_streamed_upload_is_restored_with_the_bytes_that_it_was_charged_in_the_end() {
     const PIECE: &[u8] = &[b'x'; 100_000];
     let state = State::new().await;
-    let limit = "buckets.blobs = { unit = 'bytes', routes = ['uploadBlob'], per_day = 1, burst = 1_000_000 }";
+    let limit = "buckets.blobs = { unit = 'bytes', routes = ['uploadBlob'], per_day = 30, burst = 1_000_000 }";
     let proxy = state.serve(10, limit);
     let chunked = async |pieces| {
         let head = format!(

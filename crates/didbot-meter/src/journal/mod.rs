@@ -141,13 +141,11 @@ impl Journal {
         let past = self.past.lock().take();
         restore(past.as_ref());
         if let Some((past, writer)) = past.zip(self.writer.as_ref()) {
-            if past.has_bad_pages() {
-                writer.lock().set_damaged("part of it could not be read".into());
-            }
             if let count @ 1.. = past.bad_rows() {
                 let message = format!("bad rows in the journal were left out: {}", grouped(count));
                 self.problems.lock().add(Event::NotRestored, self.timeline.now(), message);
             }
+            writer.lock().resume(&past);
         }
         self.is_restored.send_replace(true);
     }

@@ -128,6 +128,13 @@ impl Reader {
         })
     }
 
+    /// The calls among the last `count` that stayed charged, at the times that the file has.
+    pub(super) fn last_calls(&self, count: usize) -> impl Iterator<Item = Record> {
+        let query = "SELECT at FROM calls ORDER BY at DESC LIMIT 1 OFFSET ?";
+        let key = self.connection.query_row(query, [count as i64], |row| row.get(0));
+        self.rows_after(key.unwrap_or(i64::MIN), "calls", charged).filter(|call| !call.is_refunded)
+    }
+
     /// The writes with no verified account up to the moment `now`, by the start of their minute.
     pub(super) fn unidentified(&self, now: Reading) -> impl Iterator<Item = (Micros, u64)> {
         let correct = stops(&self.connection).correction(now);
@@ -147,8 +154,17 @@ impl Reader {
         table: &str,
         read: impl Fn(&Row<'_>) -> Result<T>,
     ) -> impl Iterator<Item = T> {
+        self.rows_after(i64::MIN, table, read)
+    }
+
+    fn rows_after<T>(
+        &self,
+        key: i64,
+        table: &str,
+        read: impl Fn(&Row<'_>) -> Result<T>,
+    ) -> impl Iterator<Item = T> {
         let query = format!("SELECT rowid, * FROM {table} WHERE rowid > ? ORDER BY rowid");
-        let mut cursor = Some(i64::MIN);
+        let mut cursor = Some(key);
         let some_rows = move || {
             let (mut last, mut values) = (cursor?, Vec::with_capacity(ROWS_PER_QUERY));
             let has_ended = self.query(&query, last, ROWS_PER_QUERY, |key, row| {

@@ -124,9 +124,15 @@ impl Writer {
         }
     }
 
-    /// The next write rebuilds the file.
-    pub(super) fn set_damaged(&mut self, reason: String) {
-        self.state = State::Damaged(reason);
+    /// Takes over from the runs that wrote `past`, once that has been read to its end.
+    pub(super) fn resume(&mut self, past: &Reader) {
+        if past.has_bad_pages() {
+            self.state = State::Damaged("part of it could not be read".into());
+        }
+        for call in past.last_calls(RECENT_CALLS) {
+            self.recent.insert(call);
+            self.recent.trim(0, RECENT_CALLS);
+        }
     }
 
     /// Writes what was left over, and then what `take` gives. It says whether that worked. While
@@ -162,7 +168,7 @@ impl Writer {
         self.last_write = None;
         if let Err(error) = self.try_write(now) {
             let Error::Damaged(reason) = error else { return Err(error) };
-            self.set_damaged(reason);
+            self.state = State::Damaged(reason);
             self.try_write(now)?;
         }
         let (written, now) = (mem::take(&mut self.unwritten), now().at);

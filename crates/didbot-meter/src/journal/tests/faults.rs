@@ -163,8 +163,8 @@ fn a_backup_that_is_unpacked_while_in_use_costs_no_call() {
         let backup =
             if is_backup_of_a_running_proxy { files_in(dir.path()) } else { of_a_stopped_proxy };
         spend(&journal, "a", 500);
-        // It makes a checkpoint.
         journal.close();
+        let journal = started(dir.path());
         spend(&journal, "a", 4);
         for (name, bytes) in backup {
             if is_unlinked_first {
