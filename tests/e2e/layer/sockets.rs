@@ -126,18 +126,24 @@ async fn an_upload_that_is_cut_off_reads_its_refusal_after_sending_the_rest() {
 }
 
 #[tokio::test]
-async fn a_caller_that_hangs_up_while_held_is_not_waited_for() {
-    let app = App::new("meter.hold = '1h'\nwrites.ops_per_hour = 6\ncalls.in_flight = 1");
-    drop(app.meter.charge(&account("alice"), &Call::new("all").with_ops(1_000)).await.unwrap());
-    let headers = "content-length: 900000\r\nexpect: 100-continue";
-    let mut caller = Caller::start(&app, "putRecord", headers).await;
-    assert_eq!(caller.status().await, 100);
-    caller.send(vec![0; 900_000]).await;
-    drop(caller);
-    let free = Call::new("free").with_ops(0);
-    until("its place is free", async || app.meter.charge(&account("alice"), &free).await.is_ok())
-        .await;
-    assert_eq!((app.handled(), app.spent().await), (0, (1_000, 0)));
+async fn a_caller_that_hangs_up_while_held_is_charged_nothing_and_never_handled() {
+    let data = "x".repeat(0x1e_0000);
+    let chunked = format!("1e0000\r\n{data}\r\n0\r\n\r\n");
+    for (length, body) in
+        [("content-length: 1966080", data), ("transfer-encoding: chunked", chunked)]
+    {
+        let app = App::new("meter.hold = '1h'\nwrites.ops_per_hour = 6\ncalls.in_flight = 1");
+        let (alice, all) = (account("alice"), Call::new("all").with_ops(1_000));
+        drop(app.meter.charge(&alice, &all).await.unwrap());
+        let headers = format!("{length}\r\nexpect: 100-continue");
+        let mut caller = Caller::start(&app, "putRecord", &headers).await;
+        assert_eq!(caller.status().await, 100);
+        caller.send(body).await;
+        drop(caller);
+        let free = Call::new("free").with_ops(0);
+        until("its place is free", async || app.meter.charge(&alice, &free).await.is_ok()).await;
+        assert_eq!((app.handled(), app.spent().await), (0, (1_000, 0)));
+    }
 }
 
 #[tokio::test]

@@ -13,7 +13,7 @@ use axum::{
     response::IntoResponse,
     routing::put,
 };
-use didbot_serve::write_meter::{Clock, Refund, Spent, WriteMeter, WriteMeterLayer};
+use didbot_serve::write_meter::{Call, Clock, Refund, Spent, WriteMeter, WriteMeterLayer};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{HeaderMap, StatusCode, request::Builder};
 use metrics_exporter_prometheus::PrometheusBuilder;
@@ -211,6 +211,20 @@ async fn with_hold_an_upload_slows_down_in_place_of_being_cut_off_in_memory() {
     assert_eq!(start.elapsed().as_secs(), 20);
     tokio::time::advance(Duration::from_secs(100)).await;
     assert_eq!(Answer::of(&app, file(), streamed(200_000)).await.status, 429);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_held_call_passes_even_if_its_body_takes_longer_than_hold_in_memory() {
+    let config = "meter.hold = '10s'".parse().unwrap();
+    let meter = WriteMeter::builder(&config).clock(Clock::tokio()).build().unwrap();
+    drop(meter.charge(&account("alice"), &Call::new("all").with_ops(1_000)).await.unwrap());
+    let slow = pieces(400_000).then(async |piece| {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        piece
+    });
+    let slow = pieces(100_000).chain(slow);
+    let answer = Answer::of(&counting(meter.layer()), file(), Body::from_stream(slow)).await;
+    assert_eq!(answer.body, "500000");
 }
 
 #[tokio::test]

@@ -48,7 +48,8 @@
 //!
 //! # Cargo features
 //!
-//! - `axum` (default): routes are matched by the whole path under `Router::nest`.
+//! - `axum` (default): routes are matched by the whole path under `Router::nest`, an unlisted
+//!   write is logged by its pattern, and the peer is taken from `ConnectInfo`.
 //! - `metrics`: decisions are counted through the `metrics` crate, version 0.25. Each version of that
 //!   crate has a recorder of its own, so an exporter that is built on another sees none of ours.
 //!   `cargo tree --invert metrics` fails as ambiguous if you have two. Install the recorder before

@@ -31,8 +31,8 @@ use crate::write_meter::{
     upload::Upload,
 };
 
-/// A held call's body is read meanwhile, if it is no larger than this.
-const HELD_BODY_BYTES: u64 = 1024 * 1024;
+/// A held call's body is read meanwhile, up to the default of `max_body_bytes`.
+const HELD_BODY_BYTES: u64 = 2 * 1024 * 1024;
 
 /// A meter, with the options of one layer.
 #[derive(Clone)]
@@ -251,10 +251,10 @@ impl Admission<'_> {
         length: Length,
         call: &mut Call,
     ) -> Result<Permit, Cause> {
-        let (route, must_read) = (self.route, length.must_read(self.route));
+        let route = self.route;
         let mut attempt = self.meter.0.begin(self.active, account, route, call);
         request::check_plain(self.request.headers(), route)?;
-        if must_read && attempt.exceeded.is_none() {
+        if length.must_read(route) && attempt.exceeded.is_none() {
             attempt.check_size(call)?;
             match Box::pin(self.price(attempt.payer.reader(), call)).await {
                 Err(Cause::Exceeded(exceeded)) => attempt.exceeded = Some(exceeded.into()),
@@ -262,8 +262,7 @@ impl Admission<'_> {
             }
         }
         let reader = attempt.payer.reader();
-        let while_held =
-            async { if must_read { Ok(()) } else { Box::pin(self.read_while_held(reader)).await } };
+        let while_held = async { Box::pin(self.read_while_held(reader)).await };
         let permit = attempt.reserve(call, while_held).await?;
         self.calls_left = attempt.calls_left;
         Ok(permit)
@@ -297,15 +296,19 @@ impl Admission<'_> {
 
     /// hyper notices that an HTTP/1 caller has hung up only once it has read the caller's body.
     async fn read_while_held(&mut self, reader: Reader) -> Result<(), Cause> {
-        if self.request.body().size_hint().exact().is_none_or(|bytes| bytes > HELD_BODY_BYTES) {
+        let may_end_soon = match self.request.body().size_hint().exact() {
+            Some(bytes) => bytes <= HELD_BODY_BYTES && !self.route.reads_body(),
+            None => self.arriving.is_some() && !request::is_grpc(self.request),
+        };
+        if !may_end_soon {
             return Ok(());
         }
-        let timeout = self.active.config.limits.body_timeout.0;
+        let timeout = self.active.policy.options().hold.unwrap_or_default() / 2;
         let bounds = Bounds { enough_bytes: HELD_BODY_BYTES, max_bytes: u64::MAX, timeout };
         match self.read(reader, bounds).await {
-            // With no room in memory, it waits unread.
-            Ok(_) | Err(Cause::Exceeded(_) | Cause::BuffersFull) => Ok(()),
-            Err(cause) => Err(cause),
+            Err(broken @ Cause::BrokenBody) => Err(broken),
+            // If it is slow, or memory has no room, the rest waits unread.
+            _ => Ok(()),
         }
     }
 

@@ -39,7 +39,11 @@ pub(super) fn route<'a>(policy: &'a Policy, request: &Request, path: &str) -> Op
         // A layer in front may have rewritten the path since axum noted the original.
         .or_else(|| policy.find_built_in(method, request.uri().path()))
         .or_else(|| policy.find_unlisted(method, path))
-        .or_else(|| policy.find_unlisted(method, other_than_xrpc(request, path)?));
+        // Only an XRPC method is free for its path, and the app may not take it for one.
+        .or_else(|| {
+            let pattern = (!request.method().is_safe()).then(|| other_than_xrpc(request, path))?;
+            policy.find_unlisted(method, pattern?)
+        });
     route.filter(|route| route.payer != PaidBy::Nobody)
 }
 
