@@ -93,7 +93,10 @@ fn four_hundred_writes_at_once_meet_no_refusal_with_either_client() {
 fn it_spends_a_stock_pdss_whole_hour_and_is_never_refused() {
     let (project, pds) = (Project::new(), stock_pds());
     let seen = json_printed_by(&mut project.script("paced-stock.mjs", &pds.url, &pds.accounts[0]));
-    assert_eq!(seen, json!({"batches": 8, "singles": 66, "refusals": 0}));
+    assert_eq!(
+        seen,
+        json!({"batches": 8, "singles": 66, "handles": 10, "guesses": 30, "refusals": 0})
+    );
 }
 
 #[tokio::test]
