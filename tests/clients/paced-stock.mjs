@@ -26,7 +26,9 @@ async function written(count, write) {
 
 const record = { $type: collection }
 const writes = Array(200).fill({ $type: 'com.atproto.repo.applyWrites#create', collection, value: record })
-const batches = await written(10, () => agent.com.atproto.repo.applyWrites({ repo, writes }))
+const batch = () => agent.com.atproto.repo.applyWrites({ repo, writes })
+// On a busy machine, the first answer may take longer than the pacer waits for it.
+const batches = (await written(1, batch)) + (await written(9, batch))
 const singles = await written(90, () => agent.com.atproto.repo.createRecord({ repo, collection, record }))
 
 // Each of these spends its own limit, and must hold back nothing else.

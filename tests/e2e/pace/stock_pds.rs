@@ -73,7 +73,9 @@ async fn the_pacer_spends_a_pdss_whole_hour_and_is_never_refused() {
         "$type": "com.atproto.repo.applyWrites#create", "collection": NOTE, "value": {"$type": NOTE},
     });
     let batch = json!({"repo": account.did, "writes": vec![create; 200]});
-    assert_eq!(written(10, "applyWrites", batch).await, 8);
+    // On a busy machine, the first answer may take longer than the pacer waits for it.
+    assert_eq!(written(1, "applyWrites", batch.clone()).await, 1);
+    assert_eq!(written(9, "applyWrites", batch).await, 7);
     let single = json!({"repo": account.did, "collection": NOTE, "record": {"$type": NOTE}});
     assert_eq!(written(90, "createRecord", single).await, 66);
     assert_eq!(refusals.0.load(Relaxed), 0);
