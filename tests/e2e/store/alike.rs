@@ -7,12 +7,12 @@ use futures_util::future::join_all;
 
 use super::{
     charge, meter_on,
-    model::{LIMITS, assert_follows_model, scenarios},
+    model::{LIMITS, assert_follows_model, assert_uploads_follow_model, scenarios},
     ops_left, section,
 };
 use crate::harness::{
     app::{STORE_VARIABLE, account},
-    redis::{Redis, VALKEY},
+    redis::{REDIS, Redis, VALKEY},
 };
 
 #[test]
@@ -48,6 +48,16 @@ async fn the_store_decides_as_the_model_does_up_to_the_largest_values() {
     let refused_by = assert_traces_follow_model(&Redis::start(), 120).await;
     assert_eq!(Vec::from_iter(refused_by), LIMITS);
     assert!(assert_traces_follow_model(&Redis::start_with(VALKEY, ""), 20).await.len() > 5);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_store_charges_uploads_as_the_model_does() {
+    let (single, cluster) = (Redis::start(), Redis::cluster(REDIS));
+    for redis in [&single, &cluster[0]] {
+        assert_uploads_follow_model(|number| format!("{}prefix = '{number}'", section(redis)))
+            .await;
+    }
 }
 
 #[tokio::test]

@@ -171,7 +171,8 @@ impl Limit {
 pub fn rules(max_ops: u64, max_bytes: u64) -> impl Strategy<Value = Rules> {
     let built_in = |name, unit, max: u64| {
         let rate = prop_oneof![select(vec![1, 7, 3_600, max]), 600..100_000_u64, 1..=max];
-        let burst = prop_oneof![4 => 1..12_u64, 1 => Just(max), 1 => 1..=max];
+        // Where these two have room, it is the named limits that refuse.
+        let burst = prop_oneof![3 => 1..12_u64, 3 => 500..5_000_u64, 1 => Just(max), 1 => 1..=max];
         let choices = (rate, burst, any::<[bool; 2]>(), 0..8_u8);
         choices.prop_map(move |(rate, burst, [is_faster, is_larger], choice)| {
             let other = |figure: u64, is_more| match (is_more || figure == 1) && figure < max {
