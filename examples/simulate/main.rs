@@ -26,8 +26,8 @@ use self::{
 };
 
 const HEAD: &str = "\
-| traffic  | heavy | people refused | bound used | most/least | relay's hour | relay's day |
-|----------|------:|---------------:|-----------:|-----------:|-------------:|------------:|";
+| traffic     | heavy | people refused | bound used | most/least | relay's hour | relay's day | posted | longest wait |
+|-------------|------:|---------------:|-----------:|-----------:|-------------:|------------:|-------:|-------------:|";
 
 /// Shows how people, heavy accounts and the relay fare under a config.
 #[derive(Parser)]
@@ -53,7 +53,7 @@ async fn main() -> anyhow::Result<()> {
 
     writeln!(stdout(), "{HEAD}")?;
     for &shape in if traffic.is_empty() { Shape::value_variants() } else { &traffic } {
-        let counts = if shape == Shape::Crowd { &[1_000] } else { &*heavy };
+        let counts = shape.fixed_count().map_or(heavy.clone(), |count| vec![count]);
         // With one account, these two are the same as flat-out.
         let is_repeat = |count| count == 1 && matches!(shape, Shape::Late | Shape::Mixed);
         for &count in counts.iter().filter(|count| !is_repeat(**count)) {
@@ -94,19 +94,24 @@ fn shared_bound(meter: &WriteMeter, span: Duration) -> serde_json::Result<Option
 fn row(shape: Shape, outcome: &Outcome, bound: Option<f64>) -> String {
     let percent = |share: f64| format!("{:.1}%", 100.0 * share);
     let or_dash = |cell: Option<String>| cell.unwrap_or("-".into());
-    let Outcome { people_refused, events, heavy_events: heavy, relay_peaks } = outcome;
+    let Outcome { people_refused, events, heavy_events: heavy, relay_peaks, posted, longest_wait } =
+        outcome;
 
     let name = or_dash(shape.to_possible_value().map(|value| value.get_name().into()));
     let refused = if *people_refused == 0.0 { "none".into() } else { percent(*people_refused) };
-    // A crowd is there for hours, which is too short a time for these two figures.
-    let is_lasting = shape != Shape::Crowd;
+    // The other shapes last for hours, which is too short a time for these two figures.
+    let is_lasting = shape.fixed_count().is_none();
     let used = or_dash(bound.filter(|_| is_lasting).map(|bound| percent(*events as f64 / bound)));
     let extremes = heavy.iter().max().zip(heavy.iter().min());
     let extremes = extremes.filter(|_| is_lasting && heavy.len() > 1);
     let spread =
         or_dash(extremes.map(|(most, least)| format!("{:.2}", *most as f64 / *least as f64)));
     let (count, [hour, day]) = (heavy.len(), relay_peaks.map(percent));
+    let posted = or_dash(shape.poster().map(|poster| format!("{posted}/{}", poster.posts)));
+    let patient = shape.poster().filter(|poster| poster.is_patient);
+    let wait = or_dash(patient.map(|_| format!("{:.0} s", longest_wait.as_secs_f64())));
     format!(
-        "| {name:8} | {count:5} | {refused:>14} | {used:>10} | {spread:>10} | {hour:>12} | {day:>11} |"
+        "| {name:11} | {count:5} | {refused:>14} | {used:>10} | {spread:>10} | {hour:>12} | {day:>11} \
+         | {posted:>6} | {wait:>12} |"
     )
 }

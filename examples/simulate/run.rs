@@ -1,6 +1,10 @@
 //! One run: every account's calls go through a real meter, in the order of their times.
 
-use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, BinaryHeap},
+    time::Duration,
+};
 
 use anyhow::Context;
 use didbot_serve::write_meter::{Account, Call, Config, ManualClock, Refusal, WriteMeter};
@@ -8,7 +12,7 @@ use rand::{SeedableRng, rngs::StdRng};
 
 use crate::{
     relay::{Counter, DAY},
-    traffic::{self, Heavy, Shape},
+    traffic::{self, Heavy, Poster, Shape},
 };
 
 /// What all runs have in common.
@@ -43,6 +47,9 @@ pub(crate) struct Outcome {
     pub(crate) heavy_events: Vec<u64>,
     /// The highest count of the relay's hourly and daily counters, as shares of their limits.
     pub(crate) relay_peaks: [f64; 2],
+    /// How the shape's [`Poster`] fared: the posts that passed, and the longest that one waited.
+    pub(crate) posted: u32,
+    pub(crate) longest_wait: Duration,
 }
 
 /// A meter, and the relay that hears of each call that it admits.
@@ -67,6 +74,7 @@ impl Host {
 enum Writer {
     Heavy(usize),
     Person(usize),
+    Poster,
 }
 
 pub(crate) async fn run(
@@ -90,14 +98,52 @@ pub(crate) async fn run(
     let (people_writes, post) = (due.len(), traffic::posts(1));
     for number in 0..heavy_count {
         let habit = shape.heavy(number, options.span());
-        due.push(Reverse((habit.from, Writer::Heavy(number))));
         heavy.push((format!("heavy-{number}").parse()?, habit));
+    }
+    let Poster { mut records, mut posts, is_patient } = shape.poster().unwrap_or_default();
+    if records > 0 {
+        // The heavy accounts start when this import is done.
+        due.push(Reverse((traffic::noon(options.span()), Writer::Poster)));
+    } else {
+        let starts = heavy.iter().map(|(_, habit)| habit.from).zip((0..).map(Writer::Heavy));
+        due.extend(starts.map(Reverse));
     }
     let all_joined = heavy.iter().map(|(_, habit)| habit.from).max().unwrap_or_default();
 
     let (mut people_refused, mut heavy_events) = (0_u32, vec![0; heavy_count]);
+    let (poster, mut refused_heavy) = ("poster".parse()?, BTreeSet::new());
+    let (mut posted, mut longest_wait, mut waited) = (0, Duration::ZERO, Duration::ZERO);
     while let Some(Reverse((now, writer))) = due.pop() {
         match writer {
+            Writer::Poster => {
+                let pause = match host.write(now, &poster, &post).await {
+                    Err(refusal) if is_patient => {
+                        let wait = wait_of(refusal)?;
+                        waited += if records == 0 { wait } else { Duration::ZERO };
+                        wait
+                    }
+                    Ok(()) if records > 0 => {
+                        records -= 1;
+                        if records > 0 {
+                            Heavy::ROUND_TRIP
+                        } else {
+                            due.extend(
+                                (0..heavy_count)
+                                    .map(|number| Reverse((now, Writer::Heavy(number)))),
+                            );
+                            traffic::thinking(&mut rng)
+                        }
+                    }
+                    outcome => {
+                        (posts, posted) = (posts - 1, posted + u32::from(outcome.is_ok()));
+                        longest_wait = longest_wait.max(std::mem::take(&mut waited));
+                        if is_patient { traffic::thinking(&mut rng) } else { Duration::ZERO }
+                    }
+                };
+                if posts > 0 {
+                    due.push(Reverse((now + pause, writer)));
+                }
+            }
             Writer::Person(number) => {
                 people_refused += u32::from(host.write(now, &people[number], &post).await.is_err());
             }
@@ -109,8 +155,13 @@ pub(crate) async fn run(
                         Heavy::ROUND_TRIP
                     }
                     Err(refusal) => {
-                        let wait = refusal.wait().ok_or(refusal);
-                        habit.pause(wait.context("this traffic can never pass")?, &mut rng)
+                        if shape == Shape::Rush
+                            && refused_heavy.insert(number)
+                            && refused_heavy.len() == heavy_count
+                        {
+                            due.push(Reverse((now, Writer::Poster)));
+                        }
+                        habit.pause(wait_of(refusal)?, &mut rng)
                     }
                 };
                 if now + pause < habit.until {
@@ -124,5 +175,11 @@ pub(crate) async fn run(
         events: host.events,
         heavy_events,
         relay_peaks: host.relay.map(|counter| counter.peak()),
+        posted,
+        longest_wait,
     })
+}
+
+fn wait_of(refusal: Refusal) -> anyhow::Result<Duration> {
+    refusal.wait().ok_or(refusal).context("this traffic can never pass")
 }
