@@ -18,7 +18,7 @@ pub fn request(method: &str, account: usize, headers: &str, body: &[u8]) -> Vec<
         r#"{{"scope":"com.atproto.access","aud":"did:web:pds.example","sub":"did:plc:{account:024}","iat":1700000000,"exp":4000000000}}"#
     );
     let signed =
-        [r#"{"typ":"at+jwt","alg":"HS256"}"#, &claims].map(|it| BASE64.encode(it)).join(".");
+        [r#"{"typ":"at+jwt","alg":"HS256"}"#, &claims].map(|part| BASE64.encode(part)).join(".");
     let mac = Hmac::<sha2::Sha256>::new_from_slice(SECRET.as_bytes()).expect("any key will do");
     let signature = BASE64.encode(mac.chain_update(&signed).finalize().into_bytes());
     let head = format!(

@@ -55,7 +55,8 @@ pub fn run() {
 pub fn micros_a_write(runtime: &Runtime, server: &Server) -> f64 {
     let requests = Vec::from_iter((0..CONNECTIONS).map(|n| request("createRecord", n, "", RECORD)));
     let before = server.cpu_nanos();
-    let callers = requests.iter().map(|it| send(server.address, it, WRITES_PER_CONNECTION));
+    let callers =
+        requests.iter().map(|request| send(server.address, request, WRITES_PER_CONNECTION));
     runtime.block_on(join_all(callers));
     (server.cpu_nanos() - before) as f64 / 1e3 / WRITES_PER_ROUND as f64
 }

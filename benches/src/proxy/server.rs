@@ -49,7 +49,7 @@ impl Server {
     }
 
     pub async fn nginx(dir: &Path, pds: SocketAddr) -> Self {
-        let address = net::TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr());
+        let address = net::TcpListener::bind("127.0.0.1:0").and_then(|socket| socket.local_addr());
         let address = address.expect("a free port");
         let config = include_str!("nginx.conf")
             .replace("@LISTEN@", &address.to_string())

@@ -20,7 +20,7 @@ async fn claim(proxy: &Program, issuers: impl Iterator<Item = String>, at_once: 
         let claims =
             json!({ "iss": issuer, "exp": u32::MAX, "lxm": "com.atproto.repo.uploadBlob" });
         let parts =
-            [r#"{"alg":"ES256K"}"#, &claims.to_string(), "none"].map(|it| BASE64.encode(it));
+            [r#"{"alg":"ES256K"}"#, &claims.to_string(), "none"].map(|part| BASE64.encode(part));
         let request = client.post(format!("{}{UPLOAD}", proxy.url)).bearer_auth(parts.join("."));
         assert_eq!(json_of(request).await.1["error"], "BadJwtSignature");
     };
@@ -42,7 +42,8 @@ async fn eight_hundred_made_up_issuers_cost_the_pds_few_requests_and_a_hosted_on
             if !uri.path().ends_with("listRepos") {
                 return (StatusCode::BAD_REQUEST, String::new());
             }
-            let from = query.unwrap().split_once("cursor=").map_or(0, |it| it.1.parse().unwrap());
+            let from =
+                query.unwrap().split_once("cursor=").map_or(0, |parts| parts.1.parse().unwrap());
             let to = (from + 1_000).min(2_500);
             let repos =
                 Vec::from_iter((from..to).map(|n| json!({ "did": format!("did:plc:{n}") })));
@@ -55,7 +56,7 @@ async fn eight_hundred_made_up_issuers_cost_the_pds_few_requests_and_a_hosted_on
         let asked = asked.lock().unwrap();
         println!("{at_once} at once: {} requests", asked.len());
         assert!(asked.len() <= 200, "{}", asked.len());
-        assert!(asked.iter().any(|it| it.ends_with("describeRepo?repo=did%3Aplc%3A2499")));
+        assert!(asked.iter().any(|target| target.ends_with("describeRepo?repo=did%3Aplc%3A2499")));
     }
 }
 

@@ -116,7 +116,8 @@ pub async fn json_of(request: RequestBuilder) -> (u16, Value) {
 async fn spent(proxy: &Program, did: &str) -> (u64, u64) {
     let request = client().get(format!("{}/xrpc/_budget", proxy.url));
     let (_, budget) = json_of(request.bearer_auth(access_token(did))).await;
-    let lack = |it: &Value| it["burst"].as_u64().unwrap() - it["remaining"].as_u64().unwrap();
+    let lack =
+        |bucket: &Value| bucket["burst"].as_u64().unwrap() - bucket["remaining"].as_u64().unwrap();
     (lack(&budget["ops"]), lack(&budget["bytes"]))
 }
 

@@ -52,7 +52,7 @@ impl Write {
 
     fn encoded(self, encodings: &str) -> Self {
         let sent =
-            encodings.split(", ").fold(self.plain.clone(), |it, name| wire::encode(name, &it));
+            encodings.split(", ").fold(self.plain.clone(), |body, name| wire::encode(name, &body));
         Self { sent: Some(sent), ..self.header(&format!("content-encoding: {encodings}")) }
     }
 

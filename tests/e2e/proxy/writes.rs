@@ -113,7 +113,7 @@ async fn forged_service_tokens_share_one_look_up_of_the_key_and_a_failed_one_is_
     let proxy = in_front_of(app, &frozen(10, "")).await;
     let claims = json!({ "iss": ALICE, "exp": u32::MAX, "lxm": "com.atproto.repo.uploadBlob" });
     let parts =
-        [r#"{"alg":"ES256K"}"#, &claims.to_string(), "signature"].map(|it| BASE64.encode(it));
+        [r#"{"alg":"ES256K"}"#, &claims.to_string(), "signature"].map(|part| BASE64.encode(part));
     let upload =
         || json_of(client().post(format!("{}{UPLOAD}", proxy.url)).bearer_auth(parts.join(".")));
 

@@ -43,7 +43,8 @@ async fn with_few_files_the_stalled_make_room_for_a_write() {
 async fn shadow_mode_does_not_pour_a_giants_gigabytes_into_the_pds() {
     let (sender, mut poured) = tokio::sync::mpsc::unbounded_channel();
     let app = Router::new().fallback(async move |body: axum::body::Body| {
-        let lengths = body.into_data_stream().map(|chunk| chunk.map_or(0, |it| it.len() as u64));
+        let lengths =
+            body.into_data_stream().map(|chunk| chunk.map_or(0, |data| data.len() as u64));
         sender.send(lengths.fold(0, async |sum, len| sum + len).await).unwrap();
     });
     let proxy = in_front_of(app, "meter.mode = 'shadow'").await;

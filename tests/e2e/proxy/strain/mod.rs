@@ -15,7 +15,7 @@ use super::*;
 const MIB: u64 = 1 << 20;
 
 fn length() -> Duration {
-    Duration::from_secs(env::var("DIDBOT_STRAIN_SECONDS").map_or(2, |it| it.parse().unwrap()))
+    Duration::from_secs(env::var("DIDBOT_STRAIN_SECONDS").map_or(2, |text| text.parse().unwrap()))
 }
 
 /// Ticks that do not catch up after a pause of the machine.

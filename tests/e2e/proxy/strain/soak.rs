@@ -85,7 +85,8 @@ fn write(
         let headers = [("account", &*account), ("sent", &sent), ("content-encoding", encoding)];
         if manner == KeepsAlive {
             let request = client.post(url + path).bearer_auth(access_token(&account));
-            let request = headers.iter().fold(request, |it, &(name, value)| it.header(name, value));
+            let request =
+                headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
             return (manner, Some(request.body(body).send().await.unwrap().status().as_u16()));
         }
         let headers = headers.map(|(name, value)| format!("{name}: {value}\r\n")).concat();
@@ -108,7 +109,7 @@ fn write(
 fn fullest(writes: &[Landed], bucket: usize) -> f64 {
     let (burst, per_second) = BUCKETS[bucket];
     let spans = writes.iter().flat_map(|first| {
-        writes.iter().filter(|it| it.sent >= first.sent).scan(0.0, move |sum, last| {
+        writes.iter().filter(|write| write.sent >= first.sent).scan(0.0, move |sum, last| {
             *sum += last.cost[bucket];
             Some(*sum / (burst + per_second * (last.arrived - first.sent)))
         })
@@ -168,7 +169,8 @@ async fn a_soak_keeps_every_accounts_bound_and_leaves_no_memory_task_or_file_beh
     until("files are closed", async || files(&proxy) == files_at_start).await;
     until("tasks end", async || gauge(&proxy, "didbot_proxy_tasks").await == 0).await;
     let ledger = ledger.lock().unwrap();
-    let fullest = [0, 1].map(|at| ledger.values().map(|it| fullest(it, at)).fold(0.0, f64::max));
+    let fullest =
+        [0, 1].map(|at| ledger.values().map(|writes| fullest(writes, at)).fold(0.0, f64::max));
     println!("{statuses:?}; {} accounts wrote, at most {fullest:?} of the bound", ledger.len());
 
     assert_eq!(statuses.len(), 5, "an outcome never came up");

@@ -60,7 +60,7 @@ proptest! {
         }
         let [header, claims] = parts.map(String::from_iter);
         let [plain_header, plain] =
-            [&header, &claims].map(|it| serde_json::from_str::<Value>(it).unwrap_or_default());
+            [&header, &claims].map(|part| serde_json::from_str::<Value>(part).unwrap_or_default());
         let is_good = plain_header["typ"] == "at+jwt"
             && plain_header["alg"] == "HS256"
             && plain.get("exp").is_none_or(|exp| exp.as_f64() > Some(500.0));

@@ -126,8 +126,9 @@ async fn a_new_key_is_fetched_when_a_signature_fails_but_not_at_once() {
 
     let (keys, upstream) = (Keys::default(), Client::new(address, Duration::from_secs(60)));
     let has_signed = async |signer: &k256::ecdsa::SigningKey| {
-        let sign =
-            |it: &[u8]| Signer::<k256::ecdsa::Signature>::sign(signer, it).to_bytes().to_vec();
+        let sign = |signed: &[u8]| {
+            Signer::<k256::ecdsa::Signature>::sign(signer, signed).to_bytes().to_vec()
+        };
         let (token, mut buffer) = (token(r#"{"alg":"ES256K"}"#, ALICE, sign), Vec::new());
         let (jwt, account) =
             (Jwt::parse(&token, &mut buffer).unwrap(), "did:plc:a".parse().unwrap());
