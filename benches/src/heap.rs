@@ -96,7 +96,7 @@ fn made_up_scopes() {
         }
     });
     let [kept, peak] =
-        [heap.bytes_current as f64, heap.bytes_max as f64].map(|it| figure(it / 1e6));
+        [heap.bytes_current as f64, heap.bytes_max as f64].map(|bytes| figure(bytes / 1e6));
     let work = "heap after one account makes up 1,000,000 scope values";
     report(work, format_args!("{kept} MB, peak {peak} MB"), "");
 }

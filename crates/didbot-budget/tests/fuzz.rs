@@ -71,7 +71,7 @@ fn keys_like(key: &str, text: &str) -> usize {
 fn is_json_but_no_tree(error: &serde_json::Error) -> bool {
     ["out of range", "surrogate", "end of hex escape"]
         .iter()
-        .any(|it| error.to_string().contains(it))
+        .any(|words| error.to_string().contains(words))
 }
 
 /// A budget that reads the collections of records.
@@ -162,12 +162,12 @@ fn best_fit(
 ) -> Option<(usize, Vec<bool>)> {
     let split = |path: &str| match is_exact {
         true => Vec::from_iter(path.split('/').map(Vec::from)),
-        false => Vec::from_iter(decoded(path).iter().map(|it| it.to_ascii_lowercase())),
+        false => Vec::from_iter(decoded(path).iter().map(|segment| segment.to_ascii_lowercase())),
     };
     let path = split(path);
     let fitting = routes.iter().enumerate().filter_map(|(name, (theirs, pattern))| {
         let pattern = split(pattern);
-        let is_scope = Vec::from_iter(pattern.iter().map(|it| it.starts_with(b"{")));
+        let is_scope = Vec::from_iter(pattern.iter().map(|segment| segment.starts_with(b"{")));
         let is_empty_end = |at: usize| is_exact && at + 1 == path.len() && path[at].is_empty();
         let fits_at = |at| if is_scope[at] { !is_empty_end(at) } else { pattern[at] == path[at] };
         let fits = (method == *theirs || (method, *theirs) == ("HEAD", "GET"))
@@ -182,10 +182,13 @@ fn best_fit(
 /// The name and scopes of a request's route, found by trying every route.
 fn slow_route(routes: &[(&str, String)], method: &str, path: &str) -> Option<Found> {
     let is = |path: &str, back, text: &[u8]| {
-        decoded(path).iter().nth_back(back).is_some_and(|it| it.eq_ignore_ascii_case(text))
+        decoded(path)
+            .iter()
+            .nth_back(back)
+            .is_some_and(|segment| segment.eq_ignore_ascii_case(text))
     };
     let is_xrpc = |(name, _): &(usize, _)| is(&routes[*name].1, 1, b"xrpc");
-    let [exact, lenient] = [true, false].map(|it| best_fit(routes, (method, path), it));
+    let [exact, lenient] = [true, false].map(|is_exact| best_fit(routes, (method, path), is_exact));
     let declared = lenient.clone().filter(is_xrpc).or(exact).or(lenient);
 
     let is_at_root = is(path, 1, b"xrpc") && decoded(path).len() == 3;
@@ -224,7 +227,7 @@ proptest! {
         bom in select(&["", "\u{feff}", " \r\n"][..]),
     ) {
         let budget = with_follows();
-        let texts = Vec::from_iter(records.iter().map(|it| it.0.as_str()));
+        let texts = Vec::from_iter(records.iter().map(|record| record.0.as_str()));
         let batch = format!(r#"{{"collection": "x.y.z", "writes": [{}]}}"#, texts.join(","));
         let singles = records.chunks(1).map(|one| ("putRecord", &one[0].0, one));
 
@@ -258,7 +261,7 @@ proptest! {
             }
         };
         let is_plain = |name: &&str| {
-            !name.is_empty() && name.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it))
+            !name.is_empty() && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter))
         };
         let expected = |ops| match keys_like("collection", str::from_utf8(&record).ok()?) {
             0 if tree.is_object() => Some(Vec::new()),

@@ -90,18 +90,19 @@ impl Board {
             }
             Action::Edit { message, text } => self.edit(name, message, text)?,
             Action::Delete { message } => {
-                let only = self.message(message, |it| it.bot == name)?.private_to.take();
+                let only = self.message(message, |message| message.bot == name)?.private_to.take();
                 self.messages.remove(&message);
                 self.tell(Role::People, only, json!({"type": "deleted", "message": message}));
             }
             Action::React { message, emoji } => {
-                self.message(message, |it| it.private_to.is_none())?;
+                self.message(message, |message| message.private_to.is_none())?;
                 let json =
                     json!({"type": "reaction", "bot": name, "message": message, "emoji": emoji});
                 self.tell(Role::People, None, json);
             }
             Action::Moderate { server, person } => {
-                self.prompts.retain(|_, it| it.person != person || it.place.server != server);
+                self.prompts
+                    .retain(|_, prompt| prompt.person != person || prompt.place.server != server);
             }
             Action::Activity { text } => {
                 self.tell(
@@ -129,7 +130,8 @@ impl Board {
                 self.prompt(&request.route, prompt, &text);
             }
             Action::Press { message, text } => {
-                let sees = |it: &Message| it.private_to.as_ref().is_none_or(|only| only == name);
+                let sees =
+                    |message: &Message| message.private_to.as_ref().is_none_or(|only| only == name);
                 let card = self.message(message, sees)?;
                 let (bot, place) = (card.bot.clone(), card.place.clone());
                 let prompt = Prompt { bot, person: name.into(), place, pressed: Some(message) };
@@ -147,7 +149,7 @@ impl Board {
     }
 
     fn edit(&mut self, bot: &str, number: u64, text: String) -> Result<()> {
-        let message = self.message(number, |it| it.bot == bot)?;
+        let message = self.message(number, |message| message.bot == bot)?;
         message.text = text;
         let (only, json) = (message.private_to.clone(), message.json(number));
         self.tell(Role::People, only, json);
@@ -155,7 +157,10 @@ impl Board {
     }
 
     fn message(&mut self, number: u64, may: impl Fn(&Message) -> bool) -> Result<&mut Message> {
-        self.messages.get_mut(&number).filter(|it| may(it)).context("there is no such message")
+        self.messages
+            .get_mut(&number)
+            .filter(|message| may(message))
+            .context("there is no such message")
     }
 
     fn prompt(&mut self, kind: &str, prompt: Prompt, text: &str) {
@@ -168,7 +173,7 @@ impl Board {
     }
 
     fn take_prompt(&mut self, bot: &str, number: u64) -> Result<Prompt> {
-        let taken = self.prompts.extract_if(number..=number, |_, it| it.bot == bot).next();
+        let taken = self.prompts.extract_if(number..=number, |_, prompt| prompt.bot == bot).next();
         Ok(taken.context("there is no such prompt to answer")?.1)
     }
 

@@ -9,7 +9,7 @@ use crate::harness::app::{App, batch, write};
 
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = fs::read_dir("../docs").unwrap().map(|entry| entry.unwrap().path());
-    let docs = docs.filter(|path| path.extension().is_some_and(|it| it == "md"));
+    let docs = docs.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
     let read = |path| fs::read_to_string(&path).map(|text| (path, text)).unwrap();
     docs.chain(["../CHANGELOG.md".into(), "../README.md".into()]).map(read).collect()
 }
@@ -40,22 +40,13 @@ fn the_readme_gives_the_true_defaults() {
         let budget = WriteMeter::new(&config).unwrap().default_budget();
         [budget.ops(), budget.bytes()]
     };
-    let shown = blocks("toml").into_iter().rfind(|it| it.contains("these are the defaults"));
+    let shown = blocks("toml").into_iter().rfind(|block| block.contains("these are the defaults"));
     assert_eq!(told(shown.unwrap().parse().unwrap()), told(Config::default()));
 }
 
 #[test]
-fn the_readme_quotes_the_saas_example() {
-    let read = |name| fs::read_to_string(format!("../examples/saas/{name}.rs")).unwrap();
-    let example = ["main", "auth", "handlers"].map(read).concat();
-    for line in blocks("rust,ignore").pop().unwrap().lines().filter(|it| !it.starts_with("//")) {
-        assert!(example.contains(line), "{line}");
-    }
-}
-
-#[test]
 fn every_config_key_is_in_a_table() {
-    let config = "accounts.a = {}\nplans.a = {}\nbuckets.a = {}\nroutes.a = {}\n\
+    let config = "accounts.a = {}\nplans.a = {}\nbuckets.a = {}\nroutes.a = {}\naddresses = {}\n\
                   windows.a = { limit = 1, routes = [] }\n[store]";
     let sections = serde_json::to_value(config.parse::<Config>().unwrap()).unwrap();
     let manual = String::from_iter(pages().into_iter().map(|(_, text)| text));
@@ -92,7 +83,8 @@ async fn the_readme_shows_a_true_refusal() {
 #[test]
 fn every_link_leads_to_a_file_and_a_heading() {
     let anchor = |heading: &str| {
-        let kept = heading.replace(|it: char| !it.is_alphanumeric() && !" -_".contains(it), "");
+        let kept = heading
+            .replace(|letter: char| !letter.is_alphanumeric() && !" -_".contains(letter), "");
         kept.trim().to_lowercase().replace(' ', "-")
     };
     for (page, text) in pages() {
@@ -104,7 +96,7 @@ fn every_link_leads_to_a_file_and_a_heading() {
             if !heading.is_empty() {
                 let text = fs::read_to_string(target).unwrap();
                 let mut headings = text.lines().filter(|line| line.starts_with('#'));
-                assert!(headings.any(|it| anchor(it) == heading), "{page:?}: {link}");
+                assert!(headings.any(|line| anchor(line) == heading), "{page:?}: {link}");
             }
         }
     }

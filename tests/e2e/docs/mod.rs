@@ -3,6 +3,7 @@
 mod chat;
 mod logins;
 mod manual;
+mod readme;
 mod released;
 mod saas;
 mod server;

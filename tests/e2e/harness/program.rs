@@ -90,7 +90,8 @@ impl Program {
 
     /// Saves `config` in place of its file, sends SIGHUP, and says whether it was reloaded.
     pub async fn reload(&self, config: &str) -> bool {
-        let outcomes = || [": reloaded", "not reloaded"].map(|it| self.log().matches(it).count());
+        let outcomes =
+            || [": reloaded", "not reloaded"].map(|words| self.log().matches(words).count());
         let before = outcomes();
         fs::write(self.config_file(), config).unwrap();
         self.process.hang_up();

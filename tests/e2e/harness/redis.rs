@@ -109,7 +109,8 @@ impl Redis {
     pub fn restart(&mut self) {
         self.kill();
         let child = self.command.spawn();
-        self.process = Some(Process(child.unwrap_or_else(|it| panic!("{:?}: {it}", self.command))));
+        self.process =
+            Some(Process(child.unwrap_or_else(|error| panic!("{:?}: {error}", self.command))));
         self.wait_for("PING", "PONG");
     }
 

@@ -13,7 +13,7 @@ fn record(collection: &str) -> String {
 }
 
 fn batch_of(collections: &[&str]) -> String {
-    let writes = Vec::from_iter(collections.iter().map(|it| json!({ "collection": it })));
+    let writes = Vec::from_iter(collections.iter().map(|name| json!({ "collection": name })));
     json!({ "writes": writes }).to_string()
 }
 

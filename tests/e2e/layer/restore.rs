@@ -19,7 +19,8 @@ async fn a_restored_call_counts_at_its_time_is_never_refused_and_makes_no_debt()
         move || ms(millis.load(Relaxed))
     });
     let builder = WriteMeter::builder(&config.parse().unwrap()).clock(clock);
-    let meter = builder.on_decision(|it| assert_eq!(it.call().name(), "live")).build().unwrap();
+    let meter =
+        builder.on_decision(|decision| assert_eq!(decision.call().name(), "live")).build().unwrap();
     millis.store(1_800_000_000_000, Relaxed);
     let (alice, past) = (account("alice"), Call::new("past").with_ops(2_000));
     let _held = [meter.restore(&alice, &past), meter.restore(&alice, &past)];

@@ -10,7 +10,7 @@ async fn scrape(proxy: &Program) -> BTreeMap<String, String> {
     let response = client().get(format!("{}/metrics", proxy.admin_url)).send().await.unwrap();
     let text = response.text().await.unwrap();
     let samples =
-        text.lines().filter(|it| !it.starts_with('#')).filter_map(|it| it.rsplit_once(' '));
+        text.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.rsplit_once(' '));
     samples.map(|(series, value)| (series.into(), value.into())).collect()
 }
 

@@ -74,7 +74,8 @@ async fn a_wrong_secret_shows_in_health_but_forged_tokens_beside_good_ones_do_no
     assert!(proxy.reload(ADMIN).await);
     assert_eq!(write(&proxy, ALICE, 1).await, [200]);
     let [alices, bobs] = [ALICE, BOB].map(access_token);
-    let [(signed, _), (_, signature)] = [&alices, &bobs].map(|it| it.rsplit_once('.').unwrap());
+    let [(signed, _), (_, signature)] =
+        [&alices, &bobs].map(|token| token.rsplit_once('.').unwrap());
     send_often(&format!("{signed}.{signature}")).await;
     assert_health(&proxy, "tokens", "ok", true).await;
 }
@@ -84,7 +85,8 @@ async fn a_wrong_secret_shows_in_health_but_forged_tokens_beside_good_ones_do_no
 async fn when_only_bad_tokens_come_the_pds_tells_whether_the_secret_is_wrong() {
     let (_pds, proxy) = Pds::behind_proxy(ADMIN, &[("ACCOUNTS", "1")]);
     let [alices, bobs] = [ALICE, BOB].map(access_token);
-    let [(signed, _), (_, signature)] = [&alices, &bobs].map(|it| it.rsplit_once('.').unwrap());
+    let [(signed, _), (_, signature)] =
+        [&alices, &bobs].map(|token| token.rsplit_once('.').unwrap());
     let send_bad_tokens = async || {
         for _ in 0..5 {
             let request = client().post(format!("{}{CREATE}", proxy.url));

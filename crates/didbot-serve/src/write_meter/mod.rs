@@ -19,17 +19,18 @@
 //!
 //! let writes = WritesSection { ops_per_hour: Some(7_200), ..Default::default() };
 //! let app: Router = Router::new()
-//!     .route("/xrpc/com.atproto.repo.createRecord", post(async || "written"))
+//!     .route("/notes", post(async || "written"))
 //!     .layer(WriteMeterLayer::new(&writes)?)
 //!     .layer(map_request(auth));
 //! # Ok::<(), didbot_serve::write_meter::ConfigError>(())
 //! ```
 //!
-//! The write methods of an AT Protocol PDS, such as the one above, are metered without any config.
+//! Every `POST`, `PUT`, `PATCH` and `DELETE` of an account then costs one op and its bytes. An AT
+//! Protocol `applyWrites` costs one op for each of its writes.
 //!
 //! | to | use |
 //! |---|---|
-//! | meter your own routes, or add quotas, plans or a limit for the whole host | [`Config`] and [`WriteMeter::new`] |
+//! | price routes, limit logins, or add quotas, plans or a limit for the whole host | [`Config`] and [`WriteMeter::new`] |
 //! | get the account from an axum extractor, or refuse in your own format | [`WriteMeterLayer`] |
 //! | charge calls that do not come over HTTP | [`WriteMeter::charge`] |
 //! | correct a charge once the work is done | [`Spent`], [`Refund`] |
@@ -42,7 +43,8 @@
 //!    [settle](Permit::settle) for more than its charge can pass the bound, and later calls then
 //!    wait until that debt is paid.
 //! 2. **A refusal does nothing.** The handler is not called, and no bucket or window is spent. Only
-//!    `[calls]`, which limits attempts, counts it.
+//!    `[calls]`, which limits attempts, counts it. The one exception is an upload of unknown length,
+//!    which is cut off when its budget runs out.
 //! 3. **The wait is true.** If the account does nothing else, the same call is admitted after the
 //!    wait that was told, and not a millisecond sooner. [`Refusal::wait`] lists the exceptions.
 //!

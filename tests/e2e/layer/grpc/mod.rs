@@ -56,7 +56,7 @@ async fn a_refusal_is_resource_exhausted_with_a_true_wait() {
     assert!(status.message().starts_with("rate limit `ops` exceeded"), "{status}");
     assert_eq!(
         ["grpc-retry-pushback-ms", "retry-after-ms", "ratelimit-name"]
-            .map(|it| header(&status, it)),
+            .map(|name| header(&status, name)),
         [Some("3000"), Some("3000"), Some("ops")]
     );
 

@@ -30,9 +30,9 @@ pub fn routes() -> Routes {
 
     type Http = axum::extract::Request;
     let grpc = || server::Grpc::new(Plain);
-    let add = move |it: Http| async move { grpc().unary(add, it).await };
-    let import = move |it: Http| async move { grpc().client_streaming(import, it).await };
-    let watch = move |it: Http| async move { grpc().streaming(watch, it).await };
+    let add = move |request: Http| async move { grpc().unary(add, request).await };
+    let import = move |request: Http| async move { grpc().client_streaming(import, request).await };
+    let watch = move |request: Http| async move { grpc().streaming(watch, request).await };
     // Like the code that tonic generates, it looks only at the path.
     Router::new()
         .route("/notes.Notes/Add", any(add))
