@@ -13,6 +13,9 @@ services:
     restart: unless-stopped
     # A slow upload must not make a restart outlast Caddy's lb_try_duration.
     stop_grace_period: 4s
+    # Refusals are logged with their account or address, and Docker would keep them for good.
+    logging:
+      driver: local
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]

@@ -81,6 +81,11 @@ impl Call {
         self
     }
 
+    /// Drops the scopes whose names `is_kept` rejects.
+    pub fn retain_scopes(&mut self, is_kept: impl Fn(&str) -> bool) {
+        self.scopes.retain(|scope| is_kept(&scope.name));
+    }
+
     pub(crate) fn set_scope(&mut self, name: &str, value: &[u8]) {
         let value = SmallVec::from_slice(value);
         match self.scopes.iter_mut().find(|scope| scope.name == name) {

@@ -76,11 +76,14 @@ pub(crate) struct Paths {
 
 impl Paths {
     /// Adds a route, and returns an earlier one that a lenient server could not tell from it.
+    ///
+    /// A free route must be spelled exactly, since axum may send another spelling to another handler.
     pub(crate) fn insert(
         &mut self,
         method: &str,
         pattern: &[Segment],
         route: usize,
+        is_free: bool,
     ) -> Option<usize> {
         let trimmed = match pattern {
             [rest @ .., Segment::Literal(last)] if last.is_empty() => rest,
@@ -90,8 +93,13 @@ impl Paths {
             self.xrpc_routes.insert(route);
         }
         let method = method.to_ascii_uppercase();
-        self.exact.at(pattern, |text| text.as_bytes().into()).methods.insert(method.clone(), route);
-        self.lenient.at(trimmed, |text| fold(text).into_boxed_slice()).methods.insert(method, route)
+        let exact = self.exact.at(pattern, |text| text.as_bytes().into());
+        let twin = exact.methods.insert(method.clone(), route);
+        if is_free && !self.is_xrpc_route(route) {
+            return twin;
+        }
+        let lenient = self.lenient.at(trimmed, |text| fold(text).into_boxed_slice());
+        lenient.methods.insert(method, route).or(twin)
     }
 
     pub(crate) fn find(&self, method: &str, path: &str) -> Option<usize> {
@@ -185,7 +193,7 @@ mod tests {
         for (index, (method, path)) in
             routes.iter().filter_map(|route| route.split_once(' ')).enumerate()
         {
-            assert_eq!(paths.insert(method, &pattern::parse(path).unwrap(), index), None);
+            assert_eq!(paths.insert(method, &pattern::parse(path).unwrap(), index, false), None);
         }
         paths
     }

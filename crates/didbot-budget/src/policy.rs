@@ -92,7 +92,9 @@ impl Policy {
             && let Ok(pattern) = pattern::parse(path)
         {
             let paths = self.paths.get_or_insert_default();
-            if let Some(twin) = paths.insert(route.method(), &pattern, route.index) {
+            if let Some(twin) =
+                paths.insert(route.method(), &pattern, route.index, route.payer == PaidBy::Nobody)
+            {
                 let twin = &self.routes[twin].name;
                 let message =
                     format_args!("{path:?} has the method and shape of routes.{twin}.path");

@@ -151,6 +151,11 @@ impl Route {
         Cost { ops, bytes: self.max_bytes.unwrap_or(0) }
     }
 
+    /// Whether a request with no account is refused. An unlisted one is not, since it may be a login.
+    pub fn needs_account(&self) -> bool {
+        self.payer == PaidBy::Account && !self.is_unlisted()
+    }
+
     /// What a call of this route costs, whether or not that is within the route's limits.
     #[inline]
     pub fn cost(&self, call: &Call) -> Cost {

@@ -8,11 +8,12 @@ use std::{
     time::Duration,
 };
 
+use axum::{Extension, Router};
 use didbot_serve::write_meter::{Call, Clock, Config, RefusalKind, WriteMeter};
 use futures_util::future::{join, join_all};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::harness::app::{account, ms};
+use crate::harness::app::{self, Answer, account, ms};
 
 /// One op a second, two at once.
 const SLOW: &str = "meter = { hold = '5s', builtin_routes = false }
@@ -162,4 +163,49 @@ async fn an_account_gets_half_of_a_lower_maximum_and_a_maximum_of_0_refuses_the_
     let ends = join(calls, shut_down).await.0;
     let ends = Vec::from_iter(ends.into_iter().map(|end| end.map_err(|(took, _)| took)));
     assert_eq!(ends, [Ok(0), Ok(0), Err(400), Err(400), Err(0)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn scripts_leave_places_for_an_account_that_has_none() {
+    let meter = meter(SLOW);
+    meter.set_max_held(8);
+    let senders = ["a", "b", "c"].iter().flat_map(|name| [name; 6]).chain([&"person"; 3]);
+    let ends = join_all(senders.map(|name| send(&meter, name, write()))).await;
+    assert_eq!(ends[18..], [Ok(0), Ok(0), Ok(1_000)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_wait_behind_held_calls_follows_a_windows_own_calls() {
+    let meter = meter(
+        "meter.hold = '5s'\nwindows.w = { limit = 2, period = '4s', routes = ['putRecord'] }",
+    );
+    send(&meter, "alice", Call::new("putRecord")).await.unwrap();
+    sleep(ms(3_000)).await;
+    let calls = [(); 5].map(|()| send(&meter, "alice", Call::new("putRecord")));
+    assert_eq!(join_all(calls).await, [Ok(0), Ok(1_000), Ok(4_000), Ok(5_000), Err((0, 8_000))]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_held_call_passes_soon_after_a_refund_has_made_room() {
+    let meter = meter(
+        "meter.hold = '20s'\nwindows.w = { limit = 1, period = '15s', routes = ['putRecord'] }",
+    );
+    let first = meter.charge(&account("alice"), &Call::new("putRecord")).await.unwrap();
+    let refund = async {
+        sleep(ms(250)).await;
+        first.refund().await;
+    };
+    assert_eq!(join(send(&meter, "alice", Call::new("putRecord")), refund).await.0, Ok(300));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_is_not_parsed_before_its_attempt_is_paid_for() {
+    let meter = meter("meter.hold = '20s'\ncalls.per_second = 1");
+    let app = Router::new().fallback("").layer(meter.layer()).layer(Extension(account("alice")));
+    let start = Instant::now();
+    for _ in 0..3 {
+        let answer = Answer::of(&app, app::write("applyWrites"), "no batch").await;
+        answer.refused(400, "InvalidRequest");
+    }
+    assert_eq!(start.elapsed(), ms(2_000));
 }

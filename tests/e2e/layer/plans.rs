@@ -3,11 +3,12 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use didbot_serve::write_meter::{
-    Account, Call, Clock, ManualClock, Permit, Refusal, RefusalKind, WriteMeter, WritesSection,
+    Account, Call, Clock, ManualClock, Permit, Refusal, RefusalKind, Spent, WriteMeter,
+    WritesSection,
     config::{BucketFigures, PlanSection},
 };
 
-use crate::harness::app::{App, account, meter, ms, write};
+use crate::harness::app::{App, account, chunked, config, meter, ms, write};
 
 const PLANS: &str = "buckets.daily = { per_day = 2_400, burst = 1_000 }
     plans.new = { ops_per_hour = 360, ops_burst = 100, buckets.daily = { per_hour = 10, burst = 100 } }
@@ -155,4 +156,36 @@ async fn an_accounts_section_ends_at_its_until_and_what_was_exempt_is_never_char
     clock.advance(ms(1));
     drop(charge(&meter, &a, 1_000).await.unwrap());
     assert_eq!(charge(&meter, &a, 1).await.unwrap_err().limit(), Some("ops"));
+}
+
+#[tokio::test]
+async fn settling_a_call_of_an_earlier_plan_does_not_bring_its_refill_back() {
+    let (meter, clock) = meter(PLANS);
+    let [new, pro] = ["new", "pro"].map(|plan| account("alice").with_plan(plan));
+    let [refunded, raised] = [charge(&meter, &pro, 1).await, charge(&meter, &pro, 1).await];
+    drop(charge(&meter, &new, 90).await.unwrap());
+    refunded.unwrap().refund().await;
+    raised.unwrap().settle(Spent::ops(4)).await;
+    clock.advance(ms(360_000));
+    assert_eq!(left(&meter, &new).await, [5 + 36, 5 + 1]);
+}
+
+#[tokio::test]
+async fn a_reset_during_an_exemption_lasts_beyond_it() {
+    let (meter, _clock) = meter(PLANS);
+    drop(charge(&meter, &account("alice"), 600).await.unwrap());
+    meter.reload(&config(&format!("{PLANS}accounts.alice.exempt = true"))).unwrap();
+    assert!(meter.reset(&account("alice")).await);
+    meter.reload(&config(PLANS)).unwrap();
+    assert_eq!(left(&meter, &account("alice")).await, [1_000; 2]);
+}
+
+#[tokio::test]
+async fn closed_bytes_refuse_a_body_with_no_length_as_closed_too() {
+    let app = App::new("accounts.alice.bytes_burst = 0");
+    for body in ["x".into(), chunked("x")] {
+        let answer = app.send(write("createRecord"), body).await;
+        answer.refused(403, "Forbidden");
+        assert_eq!(answer.header("ratelimit-name"), Some("bytes"));
+    }
 }

@@ -163,3 +163,16 @@ async fn a_scope_that_neither_a_path_nor_an_account_has_is_named_once() {
     }
     assert_eq!(log.count("windows.lines.scope: a call did not spend this limit"), 1);
 }
+
+#[tokio::test]
+async fn a_request_is_not_free_for_looking_like_a_free_route_or_an_xrpc_method() {
+    let (meter, _clock) =
+        meter("routes.preview = { path = '/{project}/preview', payer = 'nobody' }");
+    let app =
+        Router::new().route("/{project}/preview", post("")).route("/{project}/{item}", any(""));
+    let app = app.layer(meter.layer()).layer(map_request(auth::<Body>));
+    for (path, spent) in [("/a/preview", 0), ("/a/PREVIEW", 1), ("/xrpc/a.b.c", 2)] {
+        assert_eq!(Answer::of(&app, request("POST", path), "").await.status, 200);
+        assert_eq!(ops_spent(&meter).await, spent, "{path}");
+    }
+}

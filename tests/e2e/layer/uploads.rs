@@ -26,7 +26,7 @@ use tower::ServiceExt;
 
 use crate::{
     harness::app::{
-        Answer, App, MIB, account, auth, batch, chunked, meter, ms, request, stalled, write,
+        Answer, App, MIB, account, auth, batch, chunked, config, meter, ms, request, stalled, write,
     },
     proxy::until,
 };
@@ -332,4 +332,31 @@ async fn an_uncounted_body_is_paid_for_afterwards_and_its_debt_holds_back_the_ne
     assert_eq!(upload().await.limited(), ("files", 30_000));
     clock.advance(ms(30_000));
     assert_eq!(upload().await.status, 200);
+}
+
+#[tokio::test]
+async fn a_block_cuts_off_an_upload_that_has_begun() {
+    let app = App::new(BUDGET);
+    let (meter, blocked) =
+        (app.meter.clone(), config(&format!("{BUDGET}accounts.alice.ops_burst = 0")));
+    let block = stream::once(async move {
+        meter.reload(&blocked).map(|()| Bytes::new()).map_err(io::Error::other)
+    });
+    let body = Body::from_stream(pieces(500_000).chain(block).chain(pieces(1_000_000)));
+    app.send(file(), body).await.refused(403, "Forbidden");
+}
+
+#[tokio::test]
+async fn what_a_handler_keeps_of_a_cut_off_upload_stays_charged_to_a_shared_bucket() {
+    let shared =
+        "buckets.disk = { shared = true, unit = 'bytes', per_day = 1_000_000, burst = 90_000_000 }";
+    let (meter, _clock) = meter(&format!("{BUDGET}{shared}"));
+    let keep = async |body: Body| body.into_data_stream().count().await.to_string();
+    let app = Router::new()
+        .route("/file", put(keep))
+        .layer(meter.layer())
+        .layer(map_request(auth::<Body>));
+    Answer::of(&app, file(), streamed(2_600_000)).await.refused(413, "PayloadTooLarge");
+    let budget = meter.budget(&account("bob")).await;
+    assert_eq!(budget.named_limits().next().unwrap().remaining(), Some(87_500_000));
 }

@@ -17,9 +17,9 @@ struct Host {
 }
 
 impl Host {
-    fn start(accounts: &str) -> Self {
+    fn start(env: &[(&str, &str)]) -> Self {
         let config = init::recommended("enforce").replace("per_hour = 750", "per_hour = 1");
-        let (pds, proxy) = Pds::behind_proxy(&config, &[("ACCOUNTS", accounts)]);
+        let (pds, proxy) = Pds::behind_proxy(&config, env);
         Self { pds, proxy }
     }
 
@@ -121,7 +121,7 @@ async fn plc_operation(host: &Host, token: &str) -> Value {
 #[tokio::test]
 #[ignore = "needs the PDS"]
 async fn each_method_in_each_spelling_is_charged_the_events_that_it_makes() {
-    let host = Host::start("0");
+    let host = Host::start(&[("ACCOUNTS", "0")]);
     let spellings: [fn(&str) -> String; 4] = [
         str::to_owned,
         str::to_ascii_uppercase,
@@ -169,7 +169,7 @@ async fn each_method_in_each_spelling_is_charged_the_events_that_it_makes() {
 #[tokio::test]
 #[ignore = "needs the PDS"]
 async fn each_page_in_each_spelling_is_charged_the_events_that_it_makes() {
-    let host = Host::start("0");
+    let host = Host::start(&[("ACCOUNTS", "0")]);
     for (number, query) in [(1, ""), (2, "?a=b")] {
         let mut browser = Browser::new(&host, number);
         let mut post = async |endpoint: &str, body: Value, events| {
@@ -195,31 +195,39 @@ async fn each_page_in_each_spelling_is_charged_the_events_that_it_makes() {
     }
 }
 
-#[tokio::test]
-#[ignore = "needs the PDS"]
-async fn wrong_invite_codes_use_up_nothing_and_a_flood_of_sign_ups_lands_only_the_burst() {
-    let host = Host::start("0");
-    let sign_up = async |number: u8, body: &Value| match number % 2 {
-        0 => Browser::new(&host, number).post("sign-up", body).await,
+/// Signs up from an address of its own, by turns on the page and with the method.
+async fn sign_up(host: &Host, number: u8, body: &Value) -> (u16, Value) {
+    match number % 2 {
+        0 => Browser::new(host, number).post("sign-up", body).await,
         _ => {
             let request = host.xrpc("server.createAccount").json(body);
             json_of(request.header("x-forwarded-for", format!("192.0.2.{number}"))).await
         }
-    };
+    }
+}
 
+#[tokio::test]
+#[ignore = "needs the PDS"]
+async fn wrong_invite_codes_use_up_nothing() {
+    let host = Host::start(&[("ACCOUNTS", "0"), ("PDS_INVITE_REQUIRED", "true")]);
     let before = [host.left("relay").await, host.left("sign_ups").await];
     let mut uninvited = newcomer("uninvited");
     uninvited["inviteCode"] = json!("wrong-code");
     for number in 0..50 {
-        let (status, answer) = sign_up(number, &uninvited).await;
+        let (status, answer) = sign_up(&host, number, &uninvited).await;
         assert!(status == 400 && answer.to_string().contains("invite code"), "{status} {answer}");
     }
     assert_eq!([host.left("relay").await, host.left("sign_ups").await], before);
+}
 
+#[tokio::test]
+#[ignore = "needs the PDS"]
+async fn a_flood_of_sign_ups_lands_only_the_burst() {
+    let host = Host::start(&[("ACCOUNTS", "0")]);
     let flood = async {
         let mut statuses = Vec::new();
         for number in 0..50 {
-            statuses.push(sign_up(number, &newcomer(&format!("bot{number}"))).await.0);
+            statuses.push(sign_up(&host, number, &newcomer(&format!("bot{number}"))).await.0);
         }
         statuses
     };
@@ -230,7 +238,7 @@ async fn wrong_invite_codes_use_up_nothing_and_a_flood_of_sign_ups_lands_only_th
 #[tokio::test]
 #[ignore = "needs the PDS"]
 async fn an_address_gets_ten_wrong_passwords_on_the_pages_and_any_number_of_right_ones() {
-    let host = Host::start("1");
+    let host = Host::start(&[("ACCOUNTS", "1")]);
     let account = &host.pds.accounts[0];
     let login =
         |password| json!({ "locale": "en", "username": account.handle, "password": password });
@@ -275,7 +283,7 @@ async fn an_address_pays_for_each_request_that_stores_data_with_no_token() {
 #[tokio::test]
 #[ignore = "needs the PDS"]
 async fn an_account_moves_in_from_another_pds() {
-    let (old, host) = (Pds::start(&[("ACCOUNTS", "1")]), Host::start("0"));
+    let (old, host) = (Pds::start(&[("ACCOUNTS", "1")]), Host::start(&[("ACCOUNTS", "0")]));
     let mover @ PdsAccount { did, .. } = &old.accounts[0];
     let at_old = |method: &str| {
         client()

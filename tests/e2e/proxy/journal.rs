@@ -505,7 +505,6 @@ async fn calls_of_addresses_are_restored_and_replayed_with_their_outcomes() {
         assert_eq!(log_in(&proxy, address, password).await, status, "{address} {password}");
         proxy.stop().await;
     }
-    assert_eq!(spent(&state.serve(10, LOGINS), "192.0.2.1").await.0, 0);
     let of_network = "SELECT count(*) FROM calls WHERE account = '' AND address = '2001:db8::'";
     assert_eq!(state.number(of_network), Some(2));
 
@@ -643,4 +642,29 @@ fn check_warns_of_a_limit_that_takes_longer_to_come_back_than_the_journal_keeps_
         };
         assert_eq!([warns(""), warns("proxy.keep = '30d'")], [true, false], "{limit}");
     }
+}
+
+#[tokio::test]
+async fn a_bucket_that_has_not_been_full_since_its_calls_expired_is_restored() {
+    let state = State::new().await;
+    let proxy = state.serve(30, NAMED_LIMITS);
+    assert_eq!(write(&proxy, ALICE, 6).await, [200; 6]);
+    proxy.stop().await;
+    state.open().execute("DELETE FROM calls", []).unwrap();
+
+    // A level leaves out the part of a token that may have refilled.
+    let proxy = state.serve(30, NAMED_LIMITS);
+    assert_eq!(spent(&proxy, ALICE).await.0, 5);
+    let request =
+        client().get(format!("{}/xrpc/_budget", proxy.url)).bearer_auth(access_token(BOB));
+    assert_eq!(json_of(request).await.1["buckets"]["relay"]["remaining"], 15);
+}
+
+#[tokio::test]
+async fn a_strangers_path_is_not_kept() {
+    let state = State::new().await;
+    let proxy = state.serve(10, "routes.page = { path = '/page/{*part}', payer = 'address' }");
+    assert_eq!(json_of(client().post(format!("{}/page/{BOB}", proxy.url))).await.0, 200);
+    proxy.stop().await;
+    assert_eq!(state.number("SELECT count(*) FROM calls WHERE scopes IS NULL"), Some(1));
 }

@@ -167,3 +167,35 @@ async fn a_wrong_emailed_code_stays_charged() {
     assert_eq!((status, &answer["error"]), (400, &json!("InvalidToken")), "{answer}");
     assert_eq!(spent(&proxy, &account.did).await.0, 1);
 }
+
+#[tokio::test]
+async fn a_sign_up_that_fails_is_given_back_though_its_caller_has_left() {
+    let (arrived, may_answer) =
+        (tokio::sync::watch::Sender::new(0), tokio::sync::watch::Sender::new(false));
+    let reject = {
+        let (arrived, mut may_answer) = (arrived.clone(), may_answer.subscribe());
+        async move |_unread: axum::body::Body| {
+            arrived.send_modify(|count| *count += 1);
+            may_answer.wait_for(|may_answer| *may_answer).await.unwrap();
+            http::StatusCode::BAD_REQUEST
+        }
+    };
+    let config = "routes.sign_up = { path = '/sign-up', payer = 'address' }
+        buckets.sign_ups = { shared = true, unit = 'calls', routes = ['sign_up'], per_day = 1, burst = 40 }";
+    let proxy = in_front_of(Router::new().fallback(reject), &frozen(10, config)).await;
+    let left = async || {
+        let request =
+            client().get(format!("{}/xrpc/_budget", proxy.url)).bearer_auth(access_token(ALICE));
+        json_of(request).await.1["buckets"]["sign_ups"]["remaining"].as_u64()
+    };
+
+    let head = b"POST /sign-up HTTP/1.1\r\nhost: pds\r\ncontent-length: 2\r\n\r\n";
+    let callers =
+        [wire::send(&proxy.url, &[head, b"{}"]).await, wire::send(&proxy.url, &[head, b"{"]).await];
+    arrived.subscribe().wait_for(|count| *count == 2).await.unwrap();
+    assert_eq!(left().await, Some(38));
+    drop(callers);
+    until("the broken one is given back", async || left().await == Some(39)).await;
+    may_answer.send_replace(true);
+    until("the rejected one is given back", async || left().await == Some(40)).await;
+}

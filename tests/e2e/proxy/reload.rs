@@ -51,7 +51,9 @@ async fn a_bad_file_is_logged_and_changes_nothing() {
         ("[writes".into(), "didbot.toml"),
         (String::new(), "didbot.toml"),
         (
-            state.config(9, &format!("store.url = 'redis://127.0.0.1:{}'", free_port())),
+            state
+                .config(9, &format!("store.url = 'redis://127.0.0.1:{}'", free_port()))
+                .replace("bytes_per_hour = 1\n", ""),
             "needs a restart",
         ),
         (state.config(0, ""), "writes.ops_burst"),

@@ -183,6 +183,7 @@ impl Host {
             Install::Systemd => {
                 let [file, unset, command] =
                     ["EnvironmentFile", "UnsetEnvironment", "ExecStart"].map(|key| self.unit(key));
+                let unset = unset.replace('\n', " ");
                 self.shell(&format!("set -a; . {file}; unset {unset}; exec {command}"))
             }
         };
@@ -231,7 +232,7 @@ async fn follow_the_manual(install: Install) {
     let grace = match install {
         Install::Compose => {
             host.run(compose);
-            assert!(host.read("/asked").ends_with("/opt/didbot-meter up --build --wait\n"));
+            assert!(host.read("/asked").ends_with("/opt/didbot-meter up --build --detach\n"));
             host.service()["stop_grace_period"].as_str().unwrap().to_owned()
         }
         Install::Systemd => {
@@ -269,7 +270,7 @@ async fn follow_the_manual(install: Install) {
 
     host.run(enforce);
     if install == Install::Systemd {
-        host.run(&format!("MAINPID={}\n {}", proxy.0.id(), host.unit("ExecReload")));
+        host.run(&format!(" {}", host.unit("ExecReload")));
     }
     let assert_records_are_spent = async || {
         let own = client().get(format!("{url}/xrpc/_budget")).bearer_auth(&alice.access_jwt);

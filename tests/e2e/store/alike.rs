@@ -1,8 +1,8 @@
 //! The store decides as memory does.
 
-use std::{collections::BTreeSet, env, process::Command};
+use std::{collections::BTreeSet, env, process::Command, sync::Mutex};
 
-use didbot_serve::write_meter::{Call, ManualClock};
+use didbot_serve::write_meter::{Call, ManualClock, WriteMeter};
 use futures_util::future::join_all;
 
 use super::{
@@ -45,7 +45,7 @@ pub async fn assert_traces_follow_model(redis: &Redis, count: usize) -> BTreeSet
 #[tokio::test]
 #[ignore = "needs redis-server and valkey-server"]
 async fn the_store_decides_as_the_model_does_up_to_the_largest_values() {
-    let refused_by = assert_traces_follow_model(&Redis::start(), 120).await;
+    let refused_by = assert_traces_follow_model(&Redis::start(), 160).await;
     assert_eq!(Vec::from_iter(refused_by), LIMITS);
     assert!(assert_traces_follow_model(&Redis::start_with(VALKEY, ""), 20).await.len() > 5);
 }
@@ -74,4 +74,20 @@ async fn calls_that_race_through_two_meters_are_admitted_exactly() {
     let calls = (0..1_000).map(|n| charge(&meters[n % 2], "alice", 1));
     assert_eq!(join_all(calls).await.iter().flatten().count(), 630);
     assert_eq!(ops_left(&meters[0], "alice").await, Some(0));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn held_calls_pass_in_order_by_the_stores_own_clock() {
+    let (redis, alice) = (Redis::start(), account("alice"));
+    let config = "meter.hold = '20s'
+        windows.puts = { limit = 1, period = '100ms', routes = ['putRecord'] }";
+    let meter = WriteMeter::new(&(config.to_owned() + &section(&redis)).parse().unwrap()).unwrap();
+    let passed = Mutex::new(Vec::new());
+    let send = async |number| {
+        drop(meter.charge(&alice, &Call::new("putRecord")).await.unwrap());
+        passed.lock().unwrap().push(number);
+    };
+    join_all((0..5).map(send)).await;
+    assert_eq!(*passed.lock().unwrap(), [0, 1, 2, 3, 4]);
 }

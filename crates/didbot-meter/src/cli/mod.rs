@@ -5,6 +5,5 @@ mod capacity;
 pub(crate) mod check;
 pub(crate) mod init;
 pub(crate) mod output;
-pub(crate) mod pds_warnings;
 pub(crate) mod replay;
 pub(crate) mod running;

@@ -14,13 +14,15 @@ use serde::Serialize;
 
 use super::{
     file::{self, Error, Stamps},
+    level::Level,
     queue::{Batch, Calls},
     reader::{self, Reader},
     record::Record,
     timeline::{MINUTE, Reading, Start},
 };
 
-const TABLES: [&str; 6] = ["calls", "refusals", "unidentified", "handles", "clock", "stops"];
+const TABLES: [&str; 7] =
+    ["calls", "refusals", "unidentified", "handles", "clock", "stops", "levels"];
 /// What `calls` and `refusals` have alike. Each has two more.
 const COLUMNS: &str =
     "at, account, address, route, ops, bytes, scopes, collections, refunded, count,
@@ -95,6 +97,7 @@ impl Database {
         add_calls(&db, batch)?;
         let added = add_refusals(&db, batch)?;
         add_unidentified_and_handles(&db, batch, now)?;
+        set_levels(&db, batch)?;
         set_clock(&db, start, now)?;
 
         remove_expired(&db, reader::stops(&db).expiry(now.at, self.bounds.keep))?;
@@ -260,6 +263,13 @@ fn add_unidentified_and_handles(db: &Connection, batch: &Batch, now: Reading) ->
     Ok(())
 }
 
+fn set_levels(db: &Connection, batch: &Batch) -> Result<()> {
+    let mut replace = db.prepare_cached("REPLACE INTO levels VALUES (?, ?, ?, ?)")?;
+    batch.levels.iter().try_for_each(|Level { at, account, limit, spent }| {
+        replace.execute(params![integer(*at), account.as_str(), limit, integer(*spent)]).map(drop)
+    })
+}
+
 fn set_clock(db: &Connection, start: &Start, now: Reading) -> Result<()> {
     if let Some(stop) = start.stop {
         let values = [stop.from.at, stop.from.wall, stop.length].map(integer);
@@ -271,7 +281,7 @@ fn set_clock(db: &Connection, start: &Start, now: Reading) -> Result<()> {
 }
 
 fn remove_expired(db: &Connection, before: Micros) -> Result<()> {
-    for table in ["calls", "refusals", "unidentified", "stops"] {
+    for table in ["calls", "refusals", "unidentified", "stops", "levels"] {
         let oldest = format!("SELECT at FROM {table} WHERE at < ? ORDER BY at LIMIT ?");
         db.prepare_cached(&format!("DELETE FROM {table} WHERE at IN ({oldest})"))?
             .execute([integer(before), MAX_EXPIRED_ROWS])?;

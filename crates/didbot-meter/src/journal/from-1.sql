@@ -21,3 +21,12 @@ ALTER TABLE clock ADD COLUMN boot_id TEXT;
 ALTER TABLE clock ADD COLUMN boot_at INTEGER;
 
 CREATE TABLE stops (at INTEGER PRIMARY KEY, wall INTEGER NOT NULL, length INTEGER NOT NULL) STRICT;
+
+CREATE TABLE levels (
+    at INTEGER NOT NULL,
+    account TEXT NOT NULL,
+    limit_name TEXT NOT NULL,
+    spent INTEGER NOT NULL,
+    UNIQUE (account, limit_name)
+) STRICT;
+CREATE INDEX levels_by_time ON levels (at);

@@ -5,6 +5,7 @@
 
 mod database;
 mod file;
+mod level;
 mod queue;
 mod reader;
 mod record;
@@ -18,7 +19,7 @@ use std::{
     io, mem,
     path::PathBuf,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     thread,
@@ -26,12 +27,13 @@ use std::{
 };
 
 use didbot_budget::Micros;
-use didbot_serve::write_meter::Account;
+use didbot_serve::write_meter::{Account, WriteMeter};
 use parking_lot::{Condvar, Mutex};
 use tokio::{sync::watch, time::Instant};
 
 use self::{
     database::Bounds,
+    level::Level,
     queue::Queue,
     timeline::{MINUTE, Start, Uptime},
     writer::{Event, Problems, Writer},
@@ -59,6 +61,8 @@ pub(crate) struct Journal {
     past: Mutex<Option<Reader>>,
     handles: Mutex<Vec<(Account, String, Micros)>>,
     is_restored: watch::Sender<bool>,
+    /// The meter whose levels are written. It is not set if a store keeps those.
+    meter: OnceLock<WriteMeter>,
     problems: Arc<Mutex<Problems>>,
 }
 
@@ -103,6 +107,7 @@ impl Journal {
             handles: Mutex::new(past.iter().flat_map(Reader::handles).collect()),
             past: Mutex::new(past),
             is_restored: watch::Sender::new(false),
+            meter: OnceLock::new(),
             problems,
         }
     }
@@ -204,7 +209,14 @@ impl Journal {
     /// Writes all that is queued, and says whether that worked.
     fn flush(&self) -> bool {
         let Some(writer) = &self.writer else { return false };
-        if !writer.lock().flush(|| self.queue.lock().take(), || self.timeline.read()) {
+        let take = || {
+            let mut batch = self.queue.lock().take();
+            if let Some(meter) = self.meter.get() {
+                batch.levels = Level::of(batch.payers(), meter, &self.timeline);
+            }
+            batch
+        };
+        if !writer.lock().flush(take, || self.timeline.read()) {
             return false;
         }
         let dropped = mem::take(&mut self.queue.lock().dropped);
@@ -213,6 +225,13 @@ impl Journal {
             self.problems.lock().add(Event::LostCalls, self.timeline.now(), message);
         }
         true
+    }
+
+    /// Makes room on a full disk for the last writes. SIGKILL may come before [`close`](Self::close).
+    pub(crate) fn free_reserve(&self) {
+        if let Some(writer) = &self.writer {
+            writer.lock().set_reserve(false);
+        }
     }
 
     /// Flushes, and folds the write-ahead log into the file, which can then be copied by itself.

@@ -8,7 +8,7 @@ use std::{
 use didbot_budget::Micros;
 use didbot_serve::write_meter::Account;
 
-use super::{record::Record, timeline::MINUTE};
+use super::{level::Level, record::Record, timeline::MINUTE};
 
 /// Past this many refusals of one account in one batch, the rest are only counted.
 const REFUSALS_PER_ACCOUNT: usize = 100;
@@ -73,9 +73,15 @@ pub(super) struct Batch {
     /// The writes with no verified account, by the start of their minute.
     pub(super) unidentified: BTreeMap<Micros, u64>,
     pub(super) handles: HashMap<Account, String>,
+    pub(super) levels: Vec<Level>,
 }
 
 impl Batch {
+    /// Those whose buckets it has changed.
+    pub(super) fn payers(&self) -> impl Iterator<Item = &Account> {
+        self.calls.iter().chain(self.refunds.values()).map(|record| &record.account)
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.calls.records.is_empty()
             && self.withdrawn.is_empty()
@@ -102,6 +108,9 @@ impl Queue {
             self.add_refusal(record);
         } else if record.is_refunded {
             self.add_refund(record);
+        } else if record.account.address().is_some() && self.batch.calls.weight >= MAX_CALLS / 2 {
+            // Anyone can make these, so they must not push out what accounts have spent.
+            self.dropped += 1;
         } else {
             self.batch.calls.insert(record);
             self.dropped += self.batch.calls.trim(0, MAX_CALLS);

@@ -21,6 +21,7 @@ use serde::de::DeserializeOwned;
 
 use super::{
     file::{self, Error, Stamp},
+    level::Level,
     record::{Record, Refused},
     timeline::{Boot, END_OF_TIME, LATEST_START, MINUTE, Reading, Stop, Stops},
 };
@@ -126,6 +127,23 @@ impl Reader {
             last_at = correct(record.at).max(last_at);
             Some(Record { at: last_at, ..record })
         })
+    }
+
+    /// The levels up to the moment `now`, oldest first.
+    pub(super) fn levels(&self, now: Reading) -> Vec<Level> {
+        // Format 1 has none.
+        if !self.connection.table_exists(None, "levels").unwrap_or(false) {
+            return Vec::new();
+        }
+        let correct = stops(&self.connection).correction(now);
+        let level = |row: &Row<'_>| {
+            let (at, spent) = (correct(moment(row, 1)?), row.get::<_, Amount>(4)?.0);
+            Ok(Level { at, account: parse(row, 2)?, limit: row.get(3)?, spent })
+        };
+        let mut levels =
+            Vec::from_iter(self.rows("levels", level).filter(|level| level.at <= now.at));
+        levels.sort_unstable_by_key(|level| level.at);
+        levels
     }
 
     /// The calls among the last `count` that stayed charged, at the times that the file has.

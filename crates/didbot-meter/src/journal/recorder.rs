@@ -9,8 +9,10 @@ use std::{
 };
 
 use axum_core::body::Body;
-use didbot_budget::Micros;
-use didbot_serve::write_meter::{Clock, Config, ConfigError, Decision, Refund, WriteMeter};
+use didbot_budget::{Micros, Policy};
+use didbot_serve::write_meter::{
+    Account, Clock, Config, ConfigError, Decision, Refund, WriteMeter,
+};
 use http::{Request, Response, StatusCode};
 use parking_lot::Mutex;
 
@@ -52,6 +54,8 @@ struct InFlight {
     record: Mutex<Option<Record>>,
     /// The answer's status, and whether it gives a refund.
     answer: OnceLock<(StatusCode, bool)>,
+    /// Set if an address pays. Its paths are a stranger's text, so only scopes with a limit are kept.
+    policy: Option<Arc<Policy>>,
 }
 
 impl Drop for InFlight {
@@ -72,6 +76,9 @@ impl Recorder {
         observer: Option<Arc<dyn Observer>>,
     ) -> anyhow::Result<Self> {
         let (recorder, restore) = Self::new(config, Arc::clone(&journal), observer)?;
+        if config.store.is_none() {
+            journal.meter.get_or_init(|| recorder.meter.clone());
+        }
         journal.start(restore)?;
         Ok(recorder)
     }
@@ -131,7 +138,9 @@ impl Recorder {
         self.restored().await;
         let in_flight = self.records.are_read().then(|| {
             let (records, record) = (self.records.clone(), Mutex::new(None));
-            let in_flight = Arc::new(InFlight { records, record, answer: OnceLock::new() });
+            let policy =
+                request.extensions().get::<Account>().is_none().then(|| self.meter.policy());
+            let in_flight = Arc::new(InFlight { records, record, answer: OnceLock::new(), policy });
             request.extensions_mut().insert(Arc::clone(&in_flight));
             in_flight
         });
@@ -153,7 +162,15 @@ impl Records {
         if let Some(observer) = &self.observer {
             past.unidentified(now).for_each(|(at, count)| observer.add_unidentified(at, count));
         }
+        let mut levels = past.levels(now).into_iter().peekable();
+        let mut restore_levels = |until| {
+            while let Some(level) = levels.next_if(|level| level.at < until) {
+                time.fetch_max(level.at, Relaxed);
+                meter.restore_spent(&level.account, &level.limit, level.spent);
+            }
+        };
         for record in past.records(now) {
+            restore_levels(record.at);
             if let Some(observer) = &self.observer {
                 observer.add_past(&record, now.at);
             }
@@ -165,6 +182,7 @@ impl Records {
                 });
             }
         }
+        restore_levels(Micros::MAX);
     }
 
     fn decided(&self, decision: &Decision<'_>) {
@@ -172,6 +190,13 @@ impl Records {
         let mut call = decision.call().clone();
         if let Some(app) = account.scope(APP_SCOPE) {
             call = call.with_scope(APP_SCOPE, app);
+        }
+        let in_flight =
+            decision.extensions().and_then(|extensions| extensions.get::<Arc<InFlight>>());
+        if let Some(policy) = in_flight.and_then(|in_flight| in_flight.policy.as_ref()) {
+            call.retain_scopes(|name| {
+                policy.limits().iter().any(|limit| limit.scope.as_deref() == Some(name))
+            });
         }
         let refused = |refusal| Box::new(Refused::new(refusal, decision.is_enforced()));
         let would_be_held = decision.held().is_some() && !decision.is_enforced();
@@ -182,7 +207,7 @@ impl Records {
             was_exempt: Some(decision.is_exempt()),
             ..Record::new(self.journal.next_at(), account.clone(), call)
         };
-        match decision.extensions().and_then(|extensions| extensions.get::<Arc<InFlight>>()) {
+        match in_flight {
             Some(in_flight) if record.is_charged || !decision.is_enforced() => {
                 // The process may not live to see the answer.
                 if record.is_charged {

@@ -60,3 +60,13 @@ CREATE TABLE clock (
 
 -- The stops of the proxy whose length only the wall clock told. Each starts at its `at` and `wall`.
 CREATE TABLE stops (at INTEGER PRIMARY KEY, wall INTEGER NOT NULL, length INTEGER NOT NULL) STRICT;
+
+-- What a bucket lacked after its latest call. The account of a shared one is 'host'.
+CREATE TABLE levels (
+    at INTEGER NOT NULL,
+    account TEXT NOT NULL,
+    limit_name TEXT NOT NULL,
+    spent INTEGER NOT NULL,
+    UNIQUE (account, limit_name)
+) STRICT;
+CREATE INDEX levels_by_time ON levels (at);

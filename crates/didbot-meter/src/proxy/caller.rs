@@ -43,6 +43,8 @@ pub(crate) struct Progress {
     pub(crate) is_awaited: bool,
     /// Whether the caller has yet to read what it was sent.
     pub(crate) is_blocked: bool,
+    /// Whether the request has been charged, and is on its way to the PDS.
+    pub(crate) is_forwarded: bool,
     /// When a byte last moved, or the activity began.
     pub(crate) moved_at: Instant,
     /// Like `moved_at`, but a few bytes advance it only a little. So a trickle counts as a stall.
@@ -72,6 +74,7 @@ impl Caller {
             activity: Activity::Accepted,
             is_awaited: false,
             is_blocked: false,
+            is_forwarded: false,
             moved_at: now,
             behind_since: now,
         };
@@ -90,13 +93,23 @@ impl Caller {
     pub(crate) fn begin(&self, activity: Activity) {
         let now = Instant::now();
         let progress = &mut self.state.lock().progress;
-        *progress =
-            Progress { activity, is_awaited: false, moved_at: now, behind_since: now, ..*progress };
+        *progress = Progress {
+            activity,
+            is_awaited: false,
+            is_forwarded: false,
+            moved_at: now,
+            behind_since: now,
+            ..*progress
+        };
     }
 
     /// Notes what the request in flight has turned out to be.
     pub(super) fn continue_as(&self, activity: Activity) {
         self.state.lock().progress.activity = activity;
+    }
+
+    pub(super) fn note_forwarded(&self) {
+        self.state.lock().progress.is_forwarded = true;
     }
 
     /// Notes whether the request now waits for more of its body.

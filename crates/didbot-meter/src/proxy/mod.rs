@@ -117,7 +117,7 @@ impl Proxy {
             PaidBy::Address => None,
             _ => match identity.verify(&head, &route.name, &self.upstream).await {
                 Ok(account) => Some(account),
-                Err(rejection) if needs_account(route) => {
+                Err(rejection) if route.needs_account() => {
                     return Box::pin(self.reject(route, head, body, rejection)).await;
                 }
                 Err(_) if route.is_unlisted() && !has_addresses => {
@@ -165,8 +165,9 @@ impl Proxy {
         if caller.has_hung_up() {
             return forward::failed(Failure::HungUp);
         }
+        caller.note_forwarded();
         // On any other route, an account's token would lift the PDS's limits on logins and the like.
-        let is_write = needs_account(route) && !request.method().is_safe();
+        let is_write = route.needs_account() && !request.method().is_safe();
         let key = self.shared.bypass_key().filter(|_| is_write);
         if let Some(key) = key {
             key.add_to(request.headers_mut());
@@ -176,7 +177,7 @@ impl Proxy {
             bypass::warn_if_ignored(response.headers());
         }
         if response.status() == StatusCode::TOO_MANY_REQUESTS
-            || needs_account(route) && forward::is_about_token(&mut response, route).await
+            || route.needs_account() && forward::is_about_token(&mut response, route).await
         {
             response.extensions_mut().insert(Refund);
         }
@@ -203,11 +204,6 @@ impl Proxy {
         }
         rejection.into_response()
     }
-}
-
-/// Whether a request to `route` is turned away without a token that verifies.
-fn needs_account(route: &Route) -> bool {
-    route.payer == PaidBy::Account && !route.is_unlisted()
 }
 
 /// The PDS's pages read only OAuth's form of an error, and show a text of their own for each name.

@@ -31,7 +31,7 @@ const STOP_GRACE: Duration = Duration::from_secs(3);
 
 /// Serves until the caller leaves or `stop` changes. After that, the request in flight has
 /// [`STOP_GRACE`] to finish, and as long again for as long as it is a write that has not stalled.
-pub(super) async fn serve<F: Future<Output = Response<Body>>>(
+pub(super) async fn serve<F: Future<Output = Response<Body>> + Unpin>(
     caller: &Caller,
     socket: Socket,
     place: &Place,
@@ -44,7 +44,7 @@ pub(super) async fn serve<F: Future<Output = Response<Body>>>(
     let websocket = &Mutex::new(None);
     let service = service_fn(move |request| {
         caller.begin(Activity::Request);
-        Box::pin(handle(request).map(move |mut response| {
+        handle(request).map(move |mut response| {
             caller.begin(Activity::Open);
             if response.status() == StatusCode::SWITCHING_PROTOCOLS {
                 *websocket.lock() = Some(upgrade::on(&mut response));
@@ -52,7 +52,7 @@ pub(super) async fn serve<F: Future<Output = Response<Body>>>(
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(response)
-        }))
+        })
     });
     let mut connection = http1::Builder::new()
         .max_buf_size(MAX_BUFFER_BYTES)

@@ -262,7 +262,14 @@ mod tests {
         let now = Instant::now() + Duration::from_secs(3_600);
         let progress = connections.map(|(activity, is_awaited, millis)| {
             let moved_at = now - Duration::from_millis(millis);
-            Progress { activity, is_awaited, is_blocked: false, moved_at, behind_since: moved_at }
+            Progress {
+                activity,
+                is_awaited,
+                is_blocked: false,
+                is_forwarded: false,
+                moved_at,
+                behind_since: moved_at,
+            }
         });
         (progress, now)
     }

@@ -110,6 +110,7 @@ async fn serve(source: Source) -> anyhow::Result<()> {
     accept_until_signal(listener, &workers, &mut signals, &stop).await;
     tracing::info!("finishing the requests in flight; a second signal stops at once");
     shared.meter.set_max_held(0);
+    journal.free_reserve();
     sleep(SETTLE).await;
     stop.send_replace(());
     let longest_write = setup.config.limits.body_timeout.0.saturating_add(setup.upstream_timeout);
@@ -158,7 +159,8 @@ async fn serve_admin(mut listener: Listener, router: Router) {
     loop {
         let (router, never) = (router.clone(), never.subscribe());
         listener.accept().await.spawn(&Handle::current(), |caller, socket, place| async move {
-            let handle = |request| router.clone().oneshot(request).map(|Ok(response)| response);
+            let handle =
+                |request| router.clone().oneshot(request).map(|Ok(response)| response).boxed();
             connection::serve(&caller, socket, &place, handle, never).await;
         });
     }

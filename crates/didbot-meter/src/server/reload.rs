@@ -12,7 +12,7 @@ use tokio::{
 use super::worker::Worker;
 use crate::{
     admin::{Current, ReloadRequest},
-    cli::pds_warnings,
+    cli::check,
     proxy::Shared,
     setup::{Flags, Setup},
     template,
@@ -33,9 +33,7 @@ impl Source {
             None => template::without_file().parse()?,
         };
         let setup = Setup::new(config, self.flags.clone())?;
-        let of_pds = pds_warnings::warnings(&setup.policy, true);
-        let warnings = [of_pds, setup.blob_limit_warnings(), setup.keep_warnings()];
-        for warning in warnings.into_iter().flat_map(|findings| findings.0) {
+        for warning in check::warnings(&setup, true).0 {
             tracing::warn!("{warning}");
         }
         Ok(setup)

@@ -29,6 +29,7 @@ pub(super) struct Attempt<'a> {
     pub(super) exceeded: Option<Box<Exceeded>>,
     /// How `[calls]` refused it, if it may wait for that instead.
     owed_call: Option<Box<Exceeded>>,
+    held_since: Option<Instant>,
 }
 
 impl Decider {
@@ -89,6 +90,7 @@ impl<'a> Attempt<'a> {
             calls_left: None,
             exceeded: None,
             owed_call: None,
+            held_since: None,
         }
     }
 
@@ -172,6 +174,25 @@ impl Attempt<'_> {
         exceeded.can_be_held() && self.hold() >= Some(Duration::from_micros(exceeded.wait))
     }
 
+    /// Waits for `[calls]`, if the call is held for that. Its body is not priced before.
+    pub(super) async fn wait_for_calls(
+        &mut self,
+        call: &Call,
+        while_held: impl Future<Output = Result<(), Cause>> + Send,
+    ) -> Result<(), Cause> {
+        let Some((exceeded, hold)) = self.owed_call.take().zip(self.hold()) else { return Ok(()) };
+        let deadline = *self.held_since.insert(Instant::now()) + hold;
+        if self.active.is_enforced() {
+            let Decider { calls, held, .. } = self.decider;
+            let place = held.join(self.payer.key, self.calls_queue(call), 1);
+            let place = place.ok_or_else(|| Cause::Exceeded(*exceeded.clone()))?;
+            let enter = || async { calls.enter(&self.payer, call).map_err(Cause::Exceeded) };
+            (self.in_flight, self.calls_left) =
+                place.wait(*exceeded, deadline, while_held, enter).await?;
+        }
+        Ok(())
+    }
+
     async fn reserve_within(
         &mut self,
         hold: Duration,
@@ -179,17 +200,11 @@ impl Attempt<'_> {
         while_held: impl Future<Output = Result<(), Cause>> + Send,
     ) -> Result<Permit, Cause> {
         self.check_size(call)?;
-        let (Decider { calls, held, .. }, start) = (self.decider, Instant::now());
-        let (deadline, was_held) = (start + hold, self.owed_call.is_some());
-        let mut while_held = pin!(while_held);
-
-        if let Some(exceeded) = self.owed_call.take().filter(|_| self.active.is_enforced()) {
-            let place = held.join(self.payer.key, self.calls_queue(call), 1);
-            let place = place.ok_or_else(|| Cause::Exceeded(*exceeded.clone()))?;
-            let enter = || async { calls.enter(&self.payer, call).map_err(Cause::Exceeded) };
-            (self.in_flight, self.calls_left) =
-                place.wait(*exceeded, deadline, &mut while_held, enter).await?;
-        }
+        let (mut while_held, has_run) = (pin!(while_held), self.owed_call.is_some());
+        self.wait_for_calls(call, &mut while_held).await?;
+        let (start, was_held) =
+            (self.held_since.unwrap_or_else(Instant::now), self.held_since.is_some());
+        let (held, deadline) = (&self.decider.held, start + hold);
 
         let (exceeded, queue) = match self.behind_held_calls(call).await {
             Some(behind) => behind,
@@ -210,7 +225,7 @@ impl Attempt<'_> {
         }
         let place = queue.and_then(|(id, amount)| held.join(self.payer.key, id, amount));
         let place = place.ok_or_else(|| Cause::Exceeded(exceeded.clone()))?;
-        let while_held = async { if was_held { Ok(()) } else { while_held.await } };
+        let while_held = async { if has_run { Ok(()) } else { while_held.await } };
         let permit = place.wait(exceeded, deadline, while_held, || self.reserve_anew(call)).await?;
         Ok(permit.held_for(start.elapsed()))
     }
@@ -234,15 +249,17 @@ impl Attempt<'_> {
             charges.iter_mut().filter(|charge| charge.amount > 0).find_map(|charge| {
                 held.amount_in(payer.key, self.queue_of(charge)).map(|ahead| (charge, ahead))
             })?;
-        // The store tells when it can pay for all of them, up to its capacity. The rest takes as
-        // long as the limit takes to admit that much.
+        // The store tells when it can pay for as much as it can at once. The rest takes its refill,
+        // or whole periods.
         let (charge, all) = (*own, own.amount.saturating_add(ahead));
         let Charge { limit, figures, amount, .. } = charge;
-        own.amount = all.min(figures.capacity());
-        let rest = match figures {
-            Figures::Bucket(rate) => rate.time_for(rate.scaled(all - own.amount)),
+        let rest;
+        (own.amount, rest) = match figures {
+            Figures::Bucket(rate) => {
+                (all.min(rate.burst), rate.time_for(rate.scaled(all.saturating_sub(rate.burst))))
+            }
             Figures::Window { limit, period } => {
-                (all - own.amount).div_ceil(limit).saturating_mul(period)
+                ((all - 1) % limit + 1, ((all - 1) / limit).saturating_mul(period))
             }
         };
         let longest = self.decider.store.check(payer, &charges).await;

@@ -32,12 +32,10 @@ impl<'a> Identity<'a> {
     pub(super) fn bytes(self) -> Cow<'a, [u8]> {
         match self {
             Self::Account(text) => text.as_bytes().into(),
-            Self::Address { address: IpAddr::V4(address), .. } => {
-                [&[255][..], &address.octets()].concat().into()
-            }
-            Self::Address { address: IpAddr::V6(address), .. } => {
-                [&[255][..], &address.octets()].concat().into()
-            }
+            Self::Address { address, .. } => match address {
+                IpAddr::V4(address) => [&[255][..], &address.octets()].concat().into(),
+                IpAddr::V6(address) => [&[255][..], &address.octets()].concat().into(),
+            },
             Self::FurtherAddresses => [255][..].into(),
         }
     }

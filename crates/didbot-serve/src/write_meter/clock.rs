@@ -1,4 +1,4 @@
-//! The only place where the meter reads the time.
+//! The time by which limits refill.
 
 use std::{
     fmt,
@@ -14,7 +14,7 @@ use super::sync::lock;
 /// Where a meter takes its time from, for [`WriteMeterBuilder::clock`](super::WriteMeterBuilder::clock).
 ///
 /// Make one from a [`ManualClock`], or with [`Clock::tokio`] or [`Clock::from_fn`]. Whichever it is,
-/// `body_timeout` runs on tokio's clock.
+/// `body_timeout` and `hold` run on tokio's clock.
 #[derive(Clone)]
 pub struct Clock {
     source: Source,

@@ -19,7 +19,7 @@ use super::{
     account::Account,
     buffers::{BufferLimits, Buffers},
     calls::CallLimiter,
-    charge::{Identity, Payer},
+    charge::{Charge, Identity, Payer},
     clock::Clock,
     config::{self, AddressesSection, Config, ConfigError, Mode},
     held::HeldCalls,
@@ -299,15 +299,14 @@ impl Decider {
         self.observer.observe(decision, route, &active.metrics);
     }
 
-    /// Charges a call that was admitted earlier. Nothing can refuse it, and nobody hears of it.
-    pub(super) fn restore(
+    /// The payer of something that was spent earlier.
+    fn past_payer<'a>(
         &self,
-        account: &Account,
-        call: &Call,
+        active: &'a Active,
+        account: &'a Account,
         was_exempt: Option<bool>,
-    ) -> Permit {
-        let active = self.active();
-        let (mut payer, route) = (self.payer(&active, account), active.policy.route(call.name()));
+    ) -> Payer<'a> {
+        let mut payer = self.payer(active, account);
         if was_exempt == Some(true) {
             payer.plan = Cow::Owned(Plan::exempt(active.policy.limits()));
         }
@@ -318,6 +317,29 @@ impl Decider {
                 payer.plan.to_mut().figures[index] = *default;
             }
         }
+        payer
+    }
+
+    /// Spends of one of an account's limits until it lacks `spent`.
+    pub(super) fn restore_spent(&self, account: &Account, limit: &str, spent: u64) {
+        let active = self.active();
+        let payer = self.past_payer(&active, account, Some(false));
+        if let Some(charge) = payer.own_limits().iter().find(|charge| *charge.limit.name == *limit)
+        {
+            self.store.raise(&payer, Charge { amount: spent, ..*charge });
+        }
+    }
+
+    /// Charges a call that was admitted earlier. Nothing can refuse it, and nobody hears of it.
+    pub(super) fn restore(
+        &self,
+        account: &Account,
+        call: &Call,
+        was_exempt: Option<bool>,
+    ) -> Permit {
+        let active = self.active();
+        let (payer, route) =
+            (self.past_payer(&active, account, was_exempt), active.policy.route(call.name()));
         let mut charges = payer.charges(route, call, route.cost(call), |_| ());
         for charge in &mut charges {
             charge.amount = charge.amount.min(charge.figures.capacity());

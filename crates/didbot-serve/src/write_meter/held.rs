@@ -17,7 +17,7 @@ use std::{
 use futures_util::future::join;
 use tokio::{
     sync::watch,
-    time::{Instant, timeout_at},
+    time::{Instant, timeout, timeout_at},
 };
 
 use super::{
@@ -28,6 +28,9 @@ use super::{
 
 const MAX_FOR_ACCOUNT: usize = 1_000;
 const DEFAULT_MAX: usize = 10_000;
+const FIRST_RECHECK: Duration = Duration::from_millis(100);
+/// They are only counted, and hold up no other call.
+const PAUSED_UPLOADS: QueueId = QueueId { limit: Some(u64::MAX), scope: None };
 
 /// Names one of an account's queues.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,9 +91,10 @@ impl HeldCalls {
             return None;
         }
         let queues = all.entry(payer).or_default();
-        if queues.iter().map(|queue| queue.calls).sum::<usize>()
-            >= MAX_FOR_ACCOUNT.min(max.div_ceil(2))
-        {
+        let own: usize = queues.iter().map(|queue| queue.calls).sum();
+        // The last quarter is for accounts that have none, so that scripts leave a place for a person.
+        let is_crowded = self.count.load(Relaxed) >= max - max / 4;
+        if own >= if is_crowded { 1 } else { MAX_FOR_ACCOUNT.min(max.div_ceil(2)) } {
             return None;
         }
         let at = queues.iter().position(|queue| queue.id == id).unwrap_or_else(|| {
@@ -102,6 +106,12 @@ impl HeldCalls {
         queue.amount += u128::from(amount);
         self.count.fetch_add(1, Relaxed);
         Some(Place { held: self, payer, id, amount, turn: queue.turn.clone() })
+    }
+
+    /// Holds an upload that has begun, and says whether there was a place for all of `wait`.
+    pub(super) async fn pause(&self, payer: Key, wait: Duration) -> bool {
+        let Some(_place) = self.join(payer, PAUSED_UPLOADS, 0) else { return false };
+        timeout(wait, self.max.subscribe().wait_for(|max| *max == 0)).await.is_err()
     }
 }
 
@@ -136,9 +146,14 @@ impl Place<'_> {
             let Some(due) = due.filter(|&due| due <= deadline) else {
                 return Err(Cause::Exceeded(exceeded));
             };
-            let spread = if exceeded.is_shared { backoff(tries) } else { Duration::ZERO };
+            // A refund or a reload may make room sooner. Looking at doubling intervals finds that
+            // in few attempts, also if another replica did it.
+            let next = match exceeded.is_shared {
+                true => (due + backoff(tries)).min(deadline),
+                false => due.min(Instant::now() + FIRST_RECHECK * (1 << tries.min(20))),
+            };
             let holding_stops = max.wait_for(|max| *max == 0);
-            if timeout_at((due + spread).min(deadline), holding_stops).await.is_ok() {
+            if timeout_at(next, holding_stops).await.is_ok() {
                 return Err(Cause::Exceeded(exceeded));
             }
             tries += 1;

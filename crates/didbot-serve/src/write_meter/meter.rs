@@ -1,6 +1,6 @@
 //! The meter's public face, and its builder.
 
-use std::{fmt, sync::Arc};
+use std::{borrow::Cow, fmt, sync::Arc};
 
 use didbot_budget::{Budget, Call, Limit, Policy};
 use http::Method;
@@ -146,7 +146,12 @@ impl WriteMeter {
     /// ```
     pub async fn reset(&self, account: &Account) -> bool {
         let active = self.0.active();
-        self.0.store.reset(&self.0.payer(&active, account)).await
+        let mut payer = self.0.payer(&active, account);
+        // What it spent before an exemption would count again afterwards.
+        if payer.plan.is_exempt {
+            payer.plan = Cow::Borrowed(&active.policy.plans().defaults);
+        }
+        self.0.store.reset(&payer).await
     }
 
     /// Charges a call that was admitted before this meter was built, so that budgets can outlive a
@@ -175,6 +180,14 @@ impl WriteMeter {
     /// [was exempt](super::Decision::is_exempt). That then counts in place of what the config says now.
     pub fn restore_as(&self, account: &Account, call: &Call, was_exempt: bool) -> Permit {
         self.0.restore(account, call, Some(was_exempt))
+    }
+
+    /// Spends of the bucket named `limit` until `account` lacks at least `spent` of it, in memory.
+    ///
+    /// A log that drops its old calls needs this for a bucket that has not been full since then.
+    /// Take `spent` from the [`budget`](Self::budget), and restore it at its time among the calls.
+    pub fn restore_spent(&self, account: &Account, limit: &str, spent: u64) {
+        self.0.restore_spent(account, limit, spent);
     }
 
     /// The name of the route that a request is charged as, or `None` if it is free.

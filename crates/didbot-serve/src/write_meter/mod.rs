@@ -43,8 +43,8 @@
 //!    [settle](Permit::settle) for more than its charge can pass the bound, and later calls then
 //!    wait until that debt is paid.
 //! 2. **A refusal does nothing.** The handler is not called, and no bucket or window is spent. Only
-//!    `[calls]`, which limits attempts, counts it. The one exception is an upload of unknown length,
-//!    which is cut off when its budget runs out.
+//!    `[calls]`, which limits attempts, counts it. The one exception is a streaming body, which is cut
+//!    off when its budget or its time runs out.
 //! 3. **The wait is true.** If the account does nothing else, the same call is admitted after the
 //!    wait that was told, and not a millisecond sooner. [`Refusal::wait`] lists the exceptions.
 //!

@@ -1,7 +1,7 @@
 //! The charges of a call whose body is still arriving.
 //!
 //! Every byte is paid for before the handler gets it. A stated length is paid at once, and any other
-//! body a step ahead. What was paid for and never came is given back at the end.
+//! body in installments, ahead of its bytes. What was paid for and never came is given back at the end.
 
 use std::{
     mem,
@@ -12,7 +12,7 @@ use std::{
 use didbot_budget::{Call, OPS, Route, Unit};
 use futures_util::FutureExt;
 use http::Extensions;
-use tokio::{runtime::Handle, time::sleep};
+use tokio::runtime::Handle;
 
 use super::{
     account::Account,
@@ -25,10 +25,10 @@ use super::{
     sync::lock,
 };
 
-/// A step is a sixteenth of what was paid before it, and at least this. So 100 MB take 70 steps.
-const MIN_STEP_BYTES: u64 = 256 * 1024;
-/// Only a trickle at the end of its budget takes more steps. The older ones then stay charged.
-const MAX_STEPS: usize = 256;
+/// An installment is a sixteenth of what was paid before it, and at least this. So 100 MB take 70 installments.
+const MIN_INSTALLMENT_BYTES: u64 = 256 * 1024;
+/// Only a trickle at the end of its budget takes more installments. The older ones then stay charged.
+const MAX_INSTALLMENTS: usize = 256;
 
 /// The body and the response's future share it. The last to let go settles what is left.
 pub(super) struct Upload {
@@ -41,7 +41,7 @@ pub(super) struct Upload {
 }
 
 struct State {
-    steps: Vec<Step>,
+    installments: Vec<Installment>,
     /// The body's bytes, once it has ended.
     arrived: Option<u64>,
     settlement: Settlement,
@@ -53,10 +53,10 @@ struct State {
 }
 
 /// One charge, for `bytes` of the body from the offset `from`.
-struct Step {
+struct Installment {
     from: u64,
     bytes: u64,
-    /// The first step also paid for the call and its ops.
+    /// The first installment also paid for the call and its ops.
     is_first: bool,
     receipt: Receipt,
 }
@@ -76,10 +76,14 @@ impl Upload {
             Ok(permit) => (permit.take_receipt(), permit.held(), None),
             Err(cause) => (None, None, Some(Refusal(cause))),
         };
-        let first =
-            receipt.map(|receipt| Step { from: 0, bytes: call.bytes(), is_first: true, receipt });
+        let first = receipt.map(|receipt| Installment {
+            from: 0,
+            bytes: call.bytes(),
+            is_first: true,
+            receipt,
+        });
         let state = Mutex::new(State {
-            steps: first.into_iter().collect(),
+            installments: first.into_iter().collect(),
             arrived: None,
             settlement: Settlement::UNCHANGED,
             refusal,
@@ -105,8 +109,11 @@ impl Upload {
         if lock(&self.state).refusal.is_some() {
             return Ok(u64::MAX);
         }
-        let (route, call) = (self.route(), self.call.clone().with_bytes(needed));
-        let payer = self.decider.payer(&self.active, &self.account);
+        // The config in force by now, so that a block binds an upload that has begun.
+        let active = Arc::clone(&self.decider.active());
+        let (route, call) =
+            (active.policy.route(self.call.name()), self.call.clone().with_bytes(needed));
+        let payer = self.decider.payer(&active, &self.account);
         let charges = payer.charges(route, &call, route.cost(&call), |_| ());
         check_size(route, &call, &charges)?;
         let of_bytes = charges.iter().filter(|charge| charge.limit.unit == Unit::Bytes);
@@ -117,11 +124,11 @@ impl Upload {
         }
 
         let least = needed - paid;
-        let mut bytes = (paid / 16).max(MIN_STEP_BYTES).min(largest - paid).max(least);
+        let mut bytes = (paid / 16).max(MIN_INSTALLMENT_BYTES).min(largest - paid).max(least);
         loop {
             match self.decider.store.reserve(&payer, &only_bytes(&charges, bytes)).await {
                 Ok(receipt) => {
-                    self.add(Step { from: paid, bytes, is_first: false, receipt });
+                    self.add(Installment { from: paid, bytes, is_first: false, receipt });
                     return Ok(paid + bytes);
                 }
                 // The body may end before the budget does.
@@ -129,9 +136,9 @@ impl Upload {
                     bytes = (bytes.min(exceeded.left) / 2).max(least);
                 }
                 Err(Cause::Exceeded(exceeded)) => match self.hold_for(&exceeded) {
-                    Some(wait) if self.active.is_enforced() => sleep(wait).await,
-                    Some(_) => return Ok(needed),
-                    None => {
+                    Some(_) if !self.active.is_enforced() => return Ok(needed),
+                    Some(wait) if self.decider.held.pause(payer.key, wait).await => {}
+                    _ => {
                         let exceeded = Exceeded { cost: needed, ..exceeded };
                         return Err(self.until_any_fits(exceeded, &payer, charges, largest).await);
                     }
@@ -141,12 +148,12 @@ impl Upload {
         }
     }
 
-    fn add(&self, step: Step) {
-        let steps = &mut lock(&self.state).steps;
-        if steps.len() == MAX_STEPS {
-            steps.remove(1);
+    fn add(&self, installment: Installment) {
+        let installments = &mut lock(&self.state).installments;
+        if installments.len() == MAX_INSTALLMENTS {
+            installments.remove(1);
         }
-        steps.push(step);
+        installments.push(installment);
     }
 
     /// The wait, if all the waits of this call are then still within `[meter] hold`.
@@ -209,28 +216,32 @@ impl Upload {
     /// Settles the call by its response, and tells its tightest limit afterwards. If its bytes
     /// are not known yet, the settlement waits for the body's end.
     pub(super) async fn settle(self: Arc<Self>, settlement: Settlement) -> Option<Quota> {
-        let (steps, arrived) = {
+        let (installments, arrived) = {
             let mut state = lock(&self.state);
             let says_no_bytes = matches!(settlement, Settlement::Spent(Spent { bytes: None, .. }));
             if state.arrived.is_none() && says_no_bytes {
                 state.settlement = settlement;
-                let paid = state.steps.last().map_or(0, Step::end);
-                return tightest(state.steps.iter().map(|step| step.receipt.quota()), paid);
+                let paid = state.installments.last().map_or(0, Installment::end);
+                return tightest(
+                    state.installments.iter().map(|installment| installment.receipt.quota()),
+                    paid,
+                );
             }
-            (mem::take(&mut state.steps), state.arrived)
+            (mem::take(&mut state.installments), state.arrived)
         };
-        settle_steps(steps, settlement, arrived.unwrap_or(u64::MAX)).await
+        settle_all(installments, settlement, arrived.unwrap_or(u64::MAX)).await
     }
 }
 
 impl Drop for Upload {
     fn drop(&mut self) {
         let mut state = lock(&self.state);
-        if state.steps.is_empty() {
+        if state.installments.is_empty() {
             return;
         }
-        let (steps, arrived) = (mem::take(&mut state.steps), state.arrived.unwrap_or(u64::MAX));
-        let mut settling = settle_steps(steps, state.settlement, arrived).boxed();
+        let (installments, arrived) =
+            (mem::take(&mut state.installments), state.arrived.unwrap_or(u64::MAX));
+        let mut settling = settle_all(installments, state.settlement, arrived).boxed();
         if (&mut settling).now_or_never().is_none()
             && let Ok(runtime) = Handle::try_current()
         {
@@ -239,7 +250,7 @@ impl Drop for Upload {
     }
 }
 
-impl Step {
+impl Installment {
     fn end(&self) -> u64 {
         self.from + self.bytes
     }
@@ -255,29 +266,33 @@ impl Step {
     }
 }
 
-/// A step's charges. A store takes an account's ops and bytes together, so the ops stay, as 0.
+/// An installment's charges. A store takes an account's ops and bytes together, so the ops stay, as 0.
 fn only_bytes<'a>(charges: &[Charge<'a>], bytes: u64) -> Charges<'a> {
-    let of_step = |charge: &Charge<'a>| match charge.limit.unit {
+    let of_installment = |charge: &Charge<'a>| match charge.limit.unit {
         Unit::Bytes => Some(Charge { amount: bytes, ..*charge }),
         _ => (charge.limit.index == OPS).then_some(Charge { amount: 0, ..*charge }),
     };
-    charges.iter().filter_map(of_step).collect()
+    charges.iter().filter_map(of_installment).collect()
 }
 
-async fn settle_steps(steps: Vec<Step>, settlement: Settlement, arrived: u64) -> Option<Quota> {
-    let (paid, mut quotas) = (steps.last()?.end(), Vec::new());
-    for step in steps {
-        let share = step.share_of(settlement, arrived, step.end() == paid);
-        quotas.push(match step.receipt.is_changed_by(share) {
-            true => step.receipt.settle(share).await,
-            false => step.receipt.quota(),
+async fn settle_all(
+    installments: Vec<Installment>,
+    settlement: Settlement,
+    arrived: u64,
+) -> Option<Quota> {
+    let (paid, mut quotas) = (installments.last()?.end(), Vec::new());
+    for installment in installments {
+        let share = installment.share_of(settlement, arrived, installment.end() == paid);
+        quotas.push(match installment.receipt.is_changed_by(share) {
+            true => installment.receipt.settle(share).await,
+            false => installment.receipt.quota(),
         });
     }
     tightest(quotas, arrived.min(paid))
 }
 
-/// The limit that allows the fewest more calls of so many bytes. It has the first step's ops and
-/// calls to go by, and the last step's bytes.
+/// The limit that allows the fewest more calls of so many bytes. It has the first installment's ops and
+/// calls to go by, and the last installment's bytes.
 fn tightest(quotas: impl IntoIterator<Item = Option<Quota>>, bytes: u64) -> Option<Quota> {
     let mut quotas = quotas.into_iter().flatten();
     let (first, last) = (quotas.next()?, quotas.last());

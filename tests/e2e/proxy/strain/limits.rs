@@ -14,7 +14,8 @@ async fn a_small_body_that_holds_gigabytes_is_refused_in_little_memory() {
         assert_eq!(json_of(compressed(&proxy, ALICE, encoding, giant)).await.0, 413, "{encoding}");
     }
     assert!(proxy.memory("VmHWM") - before < 32 * MIB, "{before} to {}", proxy.memory("VmHWM"));
-    assert_eq!(spent(&proxy, ALICE).await, (0, 0));
+    let (ops, bytes) = spent(&proxy, ALICE).await;
+    assert!(ops == 2 && bytes <= 2_000_000, "each pays for what came before it was cut off");
 }
 
 #[tokio::test]

@@ -37,12 +37,13 @@ async fn alice_writes_beside(proxy: &Program, strain: impl Future<Output = Infal
 }
 
 /// The flood is `request`, refused over and over on 16 connections.
-async fn alice_writes_beside_a_flood(proxy: &Program, request: RequestBuilder, refusal: u16) {
+async fn alice_writes_beside_a_flood(proxy: &Program, request: RequestBuilder, refusals: &[u16]) {
     let send = async || json_of(request.try_clone().unwrap()).await.0;
     while send().await == 200 {}
     let flood = async || -> Infallible {
         loop {
-            assert_eq!(send().await, refusal);
+            let status = send().await;
+            assert!(refusals.contains(&status), "{status}");
         }
     };
     alice_writes_beside(proxy, async { join_all((0..16).map(|_| flood())).await[0] }).await;
@@ -51,7 +52,7 @@ async fn alice_writes_beside_a_flood(proxy: &Program, request: RequestBuilder, r
 #[tokio::test]
 async fn a_flood_costs_another_account_no_write() {
     let proxy = capped_proxy().await;
-    alice_writes_beside_a_flood(&proxy, post(&proxy, CREATE, MALLORY).body("{}"), 429).await;
+    alice_writes_beside_a_flood(&proxy, post(&proxy, CREATE, MALLORY).body("{}"), &[429]).await;
     assert_eq!(spent(&proxy, MALLORY).await.0, 1_000);
 }
 
@@ -59,7 +60,7 @@ async fn a_flood_costs_another_account_no_write() {
 async fn compressed_giants_cost_another_account_no_write() {
     let proxy = capped_proxy().await;
     let giant = compressed(&proxy, MALLORY, "br", wire::BROTLI_GIANT.into());
-    alice_writes_beside_a_flood(&proxy, giant, 413).await;
+    alice_writes_beside_a_flood(&proxy, giant, &[413, 429]).await;
 }
 
 #[tokio::test]

@@ -49,6 +49,10 @@ impl Bucket {
         self.with_spill(now).min(self.burst.clone())
     }
 
+    pub fn is_unspent(&self, now: u64) -> bool {
+        self.with_spill(now) >= &self.burst + &self.excess
+    }
+
     pub fn remaining(&self, now: u64) -> u64 {
         whole(self.level(now))
     }

@@ -294,11 +294,14 @@ impl Model {
         }
         if changes.iter().any(|(_, charged, actual)| charged != actual) {
             for (index, charged, actual) in changes {
-                let Spending { counter, figures, .. } = self.spendings[index];
+                let Spending { counter, figures: as_charged, .. } = self.spendings[index];
+                // A settlement does not bring back the figures of its charge.
+                let in_use = self.buckets.get(&counter).filter(|bucket| !bucket.is_unspent(now));
+                let figures = in_use.map_or(as_charged, |bucket| bucket.figures);
                 if actual > charged {
                     self.spend(call, counter, figures, actual - charged, now);
                     self.unbound.insert(counter);
-                } else {
+                } else if figures == as_charged {
                     self.give_back(index, charged - actual, now);
                 }
             }

@@ -86,7 +86,7 @@ fn commands(
         plans.named.iter().filter(|(name, plan)| *name != Plans::ANONYMOUS && is_roomier(plan));
     html! {
         @if (was_over_calls || !at_fault.is_empty()) && !standing.is_blocked() && !standing.plan.is_exempt {
-            (command("Lift its own limits for a day:", "--exempt --for 1d"))
+            (command("Lift its own limits for a day, after which it has the default budget:", "--exempt --for 1d"))
             @for (name, _) in roomier {
                 (command(&format!("Put it on the plan {name}, which allows more:"), &format!("--plan {}", quoted(name))))
             }

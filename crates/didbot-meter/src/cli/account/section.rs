@@ -48,7 +48,11 @@ pub(super) fn replace(
     let mut lines = Vec::from_iter(text.split_inclusive('\n').map(String::from));
     let old_lines = Vec::from_iter(numbers.iter().map(|&number| lines[number].trim().to_owned()));
 
-    let is_old_kept = !is_as_written(&old_lines);
+    // When a timed section ends, the operator may want the lasting one back.
+    let is_lasting =
+        !old_lines.is_empty() && !old_lines.iter().any(|line| line.starts_with("until = "));
+    let is_old_kept =
+        !is_as_written(&old_lines) || (is_lasting && new.is_some_and(|new| new.until.is_some()));
     for &number in numbers.iter().rev() {
         if is_old_kept {
             lines[number].insert_str(0, "# ");
@@ -171,6 +175,8 @@ mod tests {
              plan = \"bots\"\nuntil = 2027-01-15T08:00:00Z\n"
         );
         assert_eq!(clear(&text), "[writes]\n");
+        let over_a_lasting_one = replace(BLOCKED, DID, Some(&section)).unwrap().text;
+        assert!(over_a_lasting_one.contains("\n# ops_burst = 0\n"), "{over_a_lasting_one}");
     }
 
     /// The lines that start with `>` are the account's.

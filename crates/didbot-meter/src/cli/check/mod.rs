@@ -2,6 +2,7 @@
 
 mod json;
 mod limits;
+mod pds_warnings;
 mod relay;
 mod text;
 
@@ -13,7 +14,7 @@ use didbot_serve::write_meter::Config;
 
 use self::relay::Relay;
 use crate::{
-    cli::{output::print, pds_warnings},
+    cli::output::print,
     setup::{Flags, Setup},
     template::read_whole,
 };
@@ -56,14 +57,20 @@ fn check(args: &Args) -> anyhow::Result<(Setup, Findings)> {
     };
     let setup = Setup::new(config, Flags::default())?;
     let mut warnings = setup.config.warnings(&setup.policy);
-    warnings.0.extend(pds_warnings::warnings(&setup.policy, setup.is_for_proxy()).0);
-    if setup.is_for_proxy() {
+    warnings.0.extend(self::warnings(&setup, setup.is_for_proxy()).0);
+    Ok((setup, warnings))
+}
+
+/// The warnings that the program adds to the library's. `serve` logs them too.
+pub(crate) fn warnings(setup: &Setup, is_for_proxy: bool) -> Findings {
+    let mut warnings = pds_warnings::warnings(&setup.policy, is_for_proxy);
+    if is_for_proxy {
         warnings.0.extend(setup.blob_limit_warnings().0);
     }
-    limits::warn(&setup, &mut warnings);
+    limits::warn(setup, &mut warnings);
     warnings.0.extend(setup.keep_warnings().0);
-    if let Some(relay) = Relay::new(&setup) {
-        relay.warn(setup.is_for_proxy(), &mut warnings);
+    if let Some(relay) = Relay::new(setup) {
+        relay.warn(is_for_proxy, &mut warnings);
     }
-    Ok((setup, warnings))
+    warnings
 }

@@ -155,9 +155,12 @@ fn moment(datetime: Datetime) -> Option<SystemTime> {
     let minutes = u64::from(time.hour) * 60 + u64::from(time.minute);
     let seconds = minutes * 60 + u64::from(time.second.unwrap_or(0));
     let local = midnight + Duration::new(seconds, time.nanosecond.unwrap_or(0));
-    let Offset::Custom { minutes } = datetime.offset? else { return Some(local) };
+    let minutes = if let Offset::Custom { minutes } = datetime.offset? { minutes } else { 0 };
     let offset = Duration::from_secs(u64::from(minutes.unsigned_abs()) * 60);
-    if minutes < 0 { local.checked_add(offset) } else { local.checked_sub(offset) }
+    let moment = if minutes < 0 { local.checked_add(offset) } else { local.checked_sub(offset) };
+    // So that it can be printed as a date in UTC.
+    let last = SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799);
+    moment.map(|moment| moment.clamp(SystemTime::UNIX_EPOCH, last))
 }
 
 fn route(

@@ -3,7 +3,7 @@
 use std::{fmt, mem, sync::Arc};
 
 use axum_core::{extract::Request, response::Response};
-use didbot_budget::{Call, PaidBy, Route};
+use didbot_budget::{Call, Oversize, PaidBy, Route};
 use http::header::EXPECT;
 use http_body::Body;
 use smallvec::SmallVec;
@@ -13,7 +13,7 @@ use super::{
     address::{self, Caller},
     auth::Authenticate,
     future::Admitted,
-    read::{Bounds, Read, read},
+    read::{Read, ReadLimits, read},
     request::{self, Length},
     response::{self, HeaderStyle, OnRefusal},
     stream::Arriving,
@@ -43,7 +43,7 @@ pub(super) struct Admitter {
 }
 
 /// A request that is being decided on, and what is known of it so far.
-struct Admission<'a> {
+struct Candidate<'a> {
     meter: &'a WriteMeter,
     active: &'a Active,
     route: &'a Route,
@@ -126,7 +126,7 @@ impl Admitter {
             None => request.extensions().get::<Account>().cloned(),
             Some(auth) if is_decided && auth.has_run(request) => None,
             Some(auth) => match auth.run(request).await {
-                Err(rejection) if needs_account(route) => {
+                Err(rejection) if route.needs_account() => {
                     self.meter.discard(mem::take(request));
                     return Err(rejection);
                 }
@@ -138,7 +138,7 @@ impl Admitter {
             return Ok(admitted);
         }
         let payer =
-            account.map_or_else(|| self.stand_in(active, route, request), |own| Ok(Some(own)));
+            account.map_or_else(|| self.address_payer(active, route, request), |own| Ok(Some(own)));
         if route.is_unlisted() {
             self.note_unlisted(active, request, !matches!(payer, Ok(None)));
         }
@@ -146,16 +146,16 @@ impl Admitter {
 
         let mut call = length.call(route, request);
         let meter = &self.meter;
-        let mut admission =
-            Admission { meter, active, route, request, arriving: None, calls_left: None };
+        let mut candidate =
+            Candidate { meter, active, route, request, arriving: None, calls_left: None };
         let (account, outcome) = match payer {
             Ok(account) => {
-                let outcome = admission.decide(&account, length, &mut call).await;
+                let outcome = candidate.decide(&account, length, &mut call).await;
                 (Some(account), outcome)
             }
             Err(cause) => (None, Err(cause)),
         };
-        let Admission { mut arriving, calls_left, .. } = admission;
+        let Candidate { mut arriving, calls_left, .. } = candidate;
         admitted.calls_left = calls_left;
         if let (Ok(_), Some(bytes)) = (&outcome, length.streamed(route)) {
             arriving = Arriving::stated(request, bytes, active.config.limits.body_timeout.0);
@@ -192,14 +192,14 @@ impl Admitter {
     }
 
     /// Who pays in place of an account. `None` means that the request passes unmetered.
-    fn stand_in(
+    fn address_payer(
         &self,
         active: &Active,
         route: &Route,
         request: &Request,
     ) -> Result<Option<Account>, Cause> {
         let hints = &self.meter.0.observer.hints;
-        if needs_account(route) {
+        if route.needs_account() {
             if self.auth.is_none() {
                 hints.layer_order();
             }
@@ -238,12 +238,7 @@ impl fmt::Debug for Admitter {
     }
 }
 
-/// An unlisted write needs none, since it may be a login.
-fn needs_account(route: &Route) -> bool {
-    route.payer == PaidBy::Account && !route.is_unlisted()
-}
-
-impl Admission<'_> {
+impl Candidate<'_> {
     /// Reading is boxed, so that a request that reads no body has a small future.
     async fn decide(
         &mut self,
@@ -256,7 +251,15 @@ impl Admission<'_> {
         request::check_plain(self.request.headers(), route)?;
         if length.must_read(route) && attempt.exceeded.is_none() {
             attempt.check_size(call)?;
-            match Box::pin(self.price(attempt.payer.reader(), call)).await {
+            let priced = Box::pin(async {
+                attempt.wait_for_calls(call, async { Ok(()) }).await?;
+                Ok(self.price(attempt.payer.reader(), call).await)
+            });
+            match priced.await? {
+                // No body fits into a closed bucket of bytes, and the refusal must say that.
+                Err(Cause::Oversize(Oversize { cost, max: 0, .. })) => {
+                    call.set_cost(route.ops, cost)
+                }
                 Err(Cause::Exceeded(exceeded)) => attempt.exceeded = Some(exceeded.into()),
                 result => result?,
             }
@@ -280,7 +283,7 @@ impl Admission<'_> {
         // A plan's burst may be less than the route's limit.
         let max_bytes = route.max_bytes.into_iter().chain(burst).min().unwrap_or(u64::MAX);
         let start = Instant::now();
-        match self.read(reader, Bounds { enough_bytes, max_bytes, timeout }).await? {
+        match self.read(reader, ReadLimits { enough_bytes, max_bytes, timeout }).await? {
             Read::Whole(mut body) if route.reads_body() => {
                 let priced = route.read(&body.joined(), call);
                 priced.map_err(|error| Cause::Uncountable(error.to_string()))?;
@@ -304,21 +307,21 @@ impl Admission<'_> {
             return Ok(());
         }
         let timeout = self.active.policy.options().hold.unwrap_or_default() / 2;
-        let bounds = Bounds { enough_bytes: HELD_BODY_BYTES, max_bytes: u64::MAX, timeout };
-        match self.read(reader, bounds).await {
+        let limits = ReadLimits { enough_bytes: HELD_BODY_BYTES, max_bytes: u64::MAX, timeout };
+        match self.read(reader, limits).await {
             Err(broken @ Cause::BrokenBody) => Err(broken),
             // If it is slow, or memory has no room, the rest waits unread.
             _ => Ok(()),
         }
     }
 
-    async fn read(&mut self, (key, burst): Reader, bounds: Bounds) -> Result<Read, Cause> {
+    async fn read(&mut self, (key, burst): Reader, limits: ReadLimits) -> Result<Read, Cause> {
         // Reading makes hyper send `100 Continue`, so a body that is refused later must be drained.
         if self.active.is_enforced() {
             self.request.headers_mut().remove(EXPECT);
         }
         let reservation = self.meter.0.buffers.reservation(key, burst, self.active.buffer_limits);
-        read(self.request.body_mut(), bounds, reservation).await
+        read(self.request.body_mut(), limits, reservation).await
     }
 }
 

@@ -58,7 +58,7 @@ impl Admitted {
         let (upload, on_refusal) = self.upload.as_ref()?;
         let mut response = response::refusal(upload.refusal()?, self.style, on_refusal.as_deref());
         if let Settlement::Spent(spent) = of_handler.map_or(Settlement::UNCHANGED, settlement) {
-            response.extensions_mut().insert(spent.with_outcome(Outcome::Failure));
+            response.extensions_mut().insert(spent);
         } else {
             response.extensions_mut().insert(Refund);
         }

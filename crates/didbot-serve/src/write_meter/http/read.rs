@@ -21,7 +21,7 @@ use crate::write_meter::{buffers::Reservation, refusal::Cause};
 const BLOCK_BYTES: usize = 64 * 1024;
 
 /// How far a body is read.
-pub(super) struct Bounds {
+pub(super) struct ReadLimits {
     /// Past this, the rest is left unread.
     pub(super) enough_bytes: u64,
     /// Past this, the body is refused.
@@ -40,17 +40,17 @@ pub(super) enum Read {
 /// reading fails.
 pub(super) async fn read(
     body: &mut Body,
-    bounds: Bounds,
+    limits: ReadLimits,
     reservation: Reservation,
 ) -> Result<Read, Cause> {
     let mut data = BlockWriter::default();
     let (rest, blocks) = (mem::take(body), Blocks::default());
     let mut replay = Replay { blocks, reservation, frame: None, error: None, rest };
-    let result = tokio::time::timeout(bounds.timeout, replay.fill(&mut data, &bounds)).await;
+    let result = tokio::time::timeout(limits.timeout, replay.fill(&mut data, &limits)).await;
     replay.blocks = data.finish();
     let blocks = replay.blocks.clone();
     *body = Body::new(replay);
-    let stopped_at = result.unwrap_or(Err(Cause::SlowBody(bounds.timeout)))?;
+    let stopped_at = result.unwrap_or(Err(Cause::SlowBody(limits.timeout)))?;
     Ok(stopped_at.map_or(Read::Whole(blocks), Read::Start))
 }
 
@@ -70,7 +70,7 @@ impl Replay {
     async fn fill(
         &mut self,
         data: &mut BlockWriter,
-        bounds: &Bounds,
+        limits: &ReadLimits,
     ) -> Result<Option<u64>, Cause> {
         while let Some(frame) = self.rest.frame().await {
             let frame = frame.map_err(|error| {
@@ -78,11 +78,11 @@ impl Replay {
                 Cause::BrokenBody
             })?;
             if let Some(chunk) = self.frame.insert(frame).data_ref() {
-                let (cost, max) = (data.len() + chunk.len() as u64, bounds.max_bytes);
+                let (cost, max) = (data.len() + chunk.len() as u64, limits.max_bytes);
                 if cost > max {
                     return Err(Cause::Oversize(Oversize { unit: Unit::Bytes, cost, max }));
                 }
-                if cost > bounds.enough_bytes {
+                if cost > limits.enough_bytes {
                     return Ok(Some(cost));
                 }
                 self.reservation.grow(chunk.len() as u64)?;

@@ -57,7 +57,11 @@ pub(super) fn is_for_budget(policy: &Policy, request: &Request, path: &str) -> b
 
 /// The pattern of an app's route that serves no XRPC, even if its parameters spell `xrpc/…`.
 fn other_than_xrpc<'a>(request: &'a Request, path: &str) -> Option<&'a str> {
-    pattern(request).filter(|pattern| !path.starts_with("/xrpc/") && !pattern.contains("/xrpc/"))
+    let is_call =
+        path.starts_with("/xrpc/") && matches!(*request.method(), Method::GET | Method::POST);
+    let serves_xrpc =
+        |pattern: &str| pattern.contains("/xrpc/") || (is_call && pattern.starts_with("/{*"));
+    pattern(request).filter(|pattern| !serves_xrpc(pattern))
 }
 
 pub(super) fn is_grpc(request: &Request) -> bool {

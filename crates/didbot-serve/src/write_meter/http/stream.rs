@@ -94,7 +94,7 @@ struct Streamed {
     /// The bytes that the handler has got.
     received: u64,
     paid: u64,
-    /// The step that pays for `next`.
+    /// The installment that pays for `next`.
     paying: Option<BoxFuture<'static, Result<u64, Cause>>>,
     timeout: Duration,
     /// Started when the body first makes its reader wait.

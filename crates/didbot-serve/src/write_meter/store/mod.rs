@@ -120,6 +120,14 @@ impl Store {
         }
     }
 
+    /// Spends in memory until the charge's limit lacks its amount.
+    pub(super) fn raise(&self, payer: &Payer<'_>, charge: Charge<'_>) {
+        let lacking = charge.figures.capacity() - self.memory.look(payer, &[charge])[0];
+        if let amount @ 1.. = charge.amount.saturating_sub(lacking) {
+            self.memory.force(payer, &[Charge { amount, ..charge }], 1);
+        }
+    }
+
     /// Whether an address is remembered, or fewer than `max` are.
     pub(super) fn has_room_for_address(&self, key: Key, max: usize) -> bool {
         self.memory.has_room_for_address(key, max)

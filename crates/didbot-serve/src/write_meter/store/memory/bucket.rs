@@ -67,6 +67,11 @@ impl BucketState {
         self.bucket.deficit(&self.rate, now)
     }
 
+    pub(super) fn is_unspent(&self, now: Micros) -> bool {
+        let excess = self.history.as_ref().map_or(0, |history| history.excess);
+        self.rate.time_for(self.bucket.full_at + excess) <= now
+    }
+
     pub(super) fn charge(&mut self, now: Micros, amount: u64) -> Mark {
         let rate = &self.rate;
         let (mut refunded, mut epoch) = (0, 0);

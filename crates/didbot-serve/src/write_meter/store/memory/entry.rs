@@ -230,6 +230,25 @@ impl Counters {
         result
     }
 
+    /// The figures at which something is spent of a bucket. They may be newer than those of a
+    /// settlement or a debt, which must not bring theirs back.
+    pub(super) fn figures_in_use(
+        &self,
+        limit: &Limit,
+        scope: Option<Key>,
+        step: &Step<'_>,
+    ) -> Option<Figures> {
+        let state = if limit.is_shared {
+            &step.shared.iter().find(|(id, _)| *id == limit.id)?.1
+        } else {
+            match self.scopes.get(scope)?.iter().find(|(id, _)| *id == limit.id)? {
+                (_, Counter::Bucket(state)) => state,
+                _ => return None,
+            }
+        };
+        (!state.is_unspent(step.now)).then_some(Figures::Bucket(state.rate))
+    }
+
     /// Forgets all that the account has spent of its own limits.
     pub(super) fn reset(&mut self) {
         let Self { scopes, resets, keep_until } = self;

@@ -205,11 +205,12 @@ impl Memory {
         &self,
         key: Key,
         limit: &didbot_budget::Limit,
-        figures: didbot_budget::Figures,
+        figures: Figures,
         scope: Option<Key>,
     ) -> Level {
         self.table.part(key).read(key, |entry, now| {
             self.common.step(entry, now, limit.is_shared, |counters, step| {
+                let figures = counters.figures_in_use(limit, scope, step).unwrap_or(figures);
                 counters.update(limit, figures, scope, step, |counter| counter.level(0))
             })
         })
@@ -220,7 +221,7 @@ impl Memory {
         &self,
         key: Key,
         limit: &didbot_budget::Limit,
-        figures: didbot_budget::Figures,
+        figures: Figures,
         scope: Option<Key>,
         level: Level,
     ) {

@@ -93,8 +93,10 @@ impl Receipt {
             common.step(entry, now, needs_shared, |counters, step| {
                 for Item { limit, figures, scope, amount: charged, mark, level } in &mut items {
                     let (charged, actual) = (*charged, settlement.amount(limit, *charged));
-                    let is_still_spent = limit.is_shared || counters.resets == resets;
-                    *level = counters.update(limit, *figures, *scope, step, |counter| {
+                    let current = counters.figures_in_use(limit, *scope, step).unwrap_or(*figures);
+                    let is_still_spent =
+                        current == *figures && (limit.is_shared || counters.resets == resets);
+                    *level = counters.update(limit, current, *scope, step, |counter| {
                         if actual > charged {
                             counter.overdraw(actual - charged);
                         } else if actual < charged && is_still_spent {

@@ -10,7 +10,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use didbot_budget::NAMED;
+use didbot_budget::{Figures, NAMED, Share};
 use futures_util::{StreamExt, stream};
 
 use super::{
@@ -75,8 +75,8 @@ impl Debts {
         }
     }
 
-    /// Whether the store may admit what memory refuses, for want of what this process owes it.
-    pub(super) fn explain(&self, key: Key, exceeded: &Exceeded) -> bool {
+    /// Whether memory may have refused for something that the store has not been charged yet.
+    pub(super) fn may_cause(&self, key: Key, exceeded: &Exceeded) -> bool {
         let by_payer = lock(&self.by_payer);
         by_payer.contains_key(&key) || (exceeded.is_shared && by_payer.contains_key(&self.host))
     }
@@ -106,7 +106,16 @@ impl Debts {
             let items = counters.values().take(MAX_COUNTERS).cloned().collect();
             (Request::new(*owner, items, usize::MAX), *is_restored)
         };
-        let spent = Vec::from_iter(request.items.iter().map(|item| self.level(key, item).spent()));
+        let spent = Vec::from_iter(request.items.iter_mut().map(|item| {
+            let level = self.level(key, item);
+            // Memory may have moved to other figures since.
+            if let Level::Bucket { rate, .. } | Level::Shared { share: Share { rate, .. }, .. } =
+                level
+            {
+                item.figures = Figures::Bucket(rate);
+            }
+            level.spent()
+        }));
         if spent.iter().any(|&spent| spent > 0) {
             redis.run(Verb::Peek, &mut request).await.ok()?;
             for (item, spent) in request.items.iter_mut().zip(spent) {

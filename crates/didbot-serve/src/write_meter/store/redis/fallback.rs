@@ -115,7 +115,7 @@ impl Fallback {
     }
 
     /// Decides on a call that the store did not answer.
-    fn stand_in(
+    fn decide_in_memory(
         &self,
         payer: &Payer<'_>,
         charges: &[Charge<'_>],
@@ -151,7 +151,7 @@ impl Fallback {
         let overruled = self.overruled.load(Relaxed);
         // Memory goes first, so that it has every call that is under way when the store fails.
         let local = match self.memory.reserve(payer, charges) {
-            Err(exceeded) if self.debts.explain(key, &exceeded) => {
+            Err(exceeded) if self.debts.may_cause(key, &exceeded) => {
                 return Err(Cause::Exceeded(exceeded));
             }
             local => local,
@@ -163,7 +163,7 @@ impl Fallback {
                 Ok(local) if stands => smallvec![local],
                 local => {
                     refund(local);
-                    self.stand_in(payer, charges)?
+                    self.decide_in_memory(payer, charges)?
                 }
             };
             let request = self.redis.request(payer, charges);
@@ -173,7 +173,7 @@ impl Fallback {
         let outcome = match (steps.outcome(), local) {
             (Ok(()), Ok(local)) => Ok(local),
             // A debt that arose while the store was asked.
-            (Ok(()), Err(exceeded)) if self.debts.explain(key, &exceeded) => {
+            (Ok(()), Err(exceeded)) if self.debts.may_cause(key, &exceeded) => {
                 steps.settle_or(Settlement::Refund, |_| ()).await;
                 Err(Cause::Exceeded(exceeded))
             }

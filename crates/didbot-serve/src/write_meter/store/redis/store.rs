@@ -231,9 +231,6 @@ impl Remote for Arc<Redis> {
 
     fn reset<'a>(&'a self, payer: &'a Payer<'_>) -> BoxFuture<'a, bool> {
         Box::pin(async move {
-            if payer.plan.is_exempt {
-                return true;
-            }
             // Its ops and bytes tell the figures that it starts again with.
             let mut request = self.request(payer, &payer.own_limits()[..NAMED]);
             self.run(Verb::Reset, &mut request).await.is_ok()

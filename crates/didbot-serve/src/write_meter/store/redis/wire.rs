@@ -192,7 +192,9 @@ impl Request {
                     records[counter]
                 }
             };
-            item.level = Some(item.read_level(record, now, is_spent));
+            // A settlement may meet a bucket that has moved on to another rate.
+            let has_rate = item.figures.rate().is_none_or(|rate| rate.refill == number(record, 2));
+            item.level = has_rate.then(|| item.read_level(record, now, is_spent));
         }
         let state_at = bytes.len() - rest.len();
         drop(records);

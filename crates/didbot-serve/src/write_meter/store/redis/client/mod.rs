@@ -15,7 +15,7 @@ mod queue;
 use std::{
     collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher, RandomState},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     thread,
     time::Duration,
 };
@@ -31,7 +31,10 @@ use self::{
     node::{CHECK_INTERVAL, Node},
     queue::{Reply, Request},
 };
-use crate::write_meter::config::{ConfigError, StoreSection};
+use crate::write_meter::{
+    config::{ConfigError, StoreSection},
+    sync::lock,
+};
 
 /// Enough for a request to meet a moved slot, a moving key, and a flushed script on each node.
 const MAX_ATTEMPTS: usize = 8;
@@ -177,6 +180,6 @@ impl Nodes {
     }
 
     fn started(&self) -> MutexGuard<'_, BTreeMap<Endpoint, Node>> {
-        self.started.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.started)
     }
 }

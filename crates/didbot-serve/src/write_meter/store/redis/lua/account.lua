@@ -38,6 +38,7 @@ function account.amend(state, terms_at, step)
   for which = 0, 1 do
     local terms = bucket.read_terms(step.request, terms_at + 40 * which)
     local b = step.is_reset and bucket.full(terms, now) or read_bucket(state, which, now)
+    if mark then terms = bucket.settlement_terms(b, terms) end
     local is_changed = bucket.change_figures(b, terms)
     -- No charge so far has anything left in a full bucket.
     if not amount.is_less(amount.ZERO, b.deficit) then refunds[which] = '' end

@@ -20,7 +20,7 @@ local pack, unpack = struct.pack, struct.unpack
 ---@field refill integer
 ---@field burst Amount
 ---@field cost Amount
----@field is_refund boolean
+---@field is_refund boolean?
 
 local bucket = { YEAR = 365 * 86400000000 }
 
@@ -65,10 +65,24 @@ function bucket.history_text(b)
   return pack('<dddd', b.refunded[1], b.refunded[2], b.excess[1], b.excess[2])
 end
 
+---@type fun(b: Bucket, terms: Terms): boolean
+local function has_figures(b, terms)
+  return b.refill == terms.refill and b.time_to_fill == terms.burst[1]
+end
+
+---A settlement has the figures of its charge, and must not bring them back. So if something is spent
+---at other figures, this gives its terms at those, with no refund.
+---@type fun(b: Bucket, terms: Terms): Terms
+function bucket.settlement_terms(b, terms)
+  if has_figures(b, terms) or not amount.is_less(ZERO, plus(b.refill, b.deficit, b.excess)) then return terms end
+  local cost = terms.is_refund and ZERO or amount.convert(terms.refill, b.refill, terms.cost)
+  return { refill = b.refill, burst = { b.time_to_fill, 0 }, cost = least(cost, { amount.CENTURY, 0 }) }
+end
+
 ---Moves to the figures of `terms`, and says whether they differ. The caller then starts an epoch.
 ---@type fun(b: Bucket, terms: Terms): boolean
 function bucket.change_figures(b, terms)
-  if b.refill == terms.refill and b.time_to_fill == terms.burst[1] then return false end
+  if has_figures(b, terms) then return false end
   local spent = amount.convert(b.refill, terms.refill, plus(b.refill, b.deficit, b.excess))
   spent = least(spent, { amount.CENTURY, 0 })
   b.refill, b.time_to_fill, b.deficit = terms.refill, terms.burst[1], least(spent, terms.burst)

@@ -15,6 +15,7 @@ local bucket, set = require('bucket'), require('set')
 ---@field size integer its burst or its limit
 ---@field period integer
 ---@field terms Terms for a bucket
+---@field is_settled boolean whether this step settles it
 ---@field mark string its record as of the charge that is settled, or ''
 ---@field idle_at integer? set once it has been written
 
@@ -38,7 +39,7 @@ function counters.read(step, at, count, own, host_key)
   local list = { own = own, host = { key = host_key, now = step.now, exists = true } }
   list.max_scopes, at = struct.unpack('<d', step.request, at)
   for index = 1, count do
-    local c = { now = step.now }
+    local c = { now = step.now, is_settled = step.is_settlement }
     local kind
     c.terms, at = bucket.read_terms(step.request, at)
     kind, c.amount, c.size, c.period, c.scope, c.name, c.mark, at = struct.unpack('<Bdddc16sBc0', step.request, at)

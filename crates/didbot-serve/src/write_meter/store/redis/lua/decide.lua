@@ -27,6 +27,7 @@ local store_now = time[1] * 1000000 + time[2]
 ---@field expiry fun(moment: integer): string the store's Unix milliseconds, just after a moment
 ---@field mark string? the account's state as of the charge that is settled
 ---@field is_reset boolean
+---@field is_settlement boolean
 
 ---When a bucket would be full after paying, or nothing if it cannot pay.
 ---@type fun(now: integer, full_at: integer, rest: integer, refill: integer, ...: integer): integer?, integer?
@@ -87,7 +88,7 @@ local function decide(request, key, state, host_key, addresses_key, may_be_movin
 
   local step, counters, list
   if is_amended or count > 0 then
-    step = { request = request, now = now, is_reset = verb == RESET }
+    step = { request = request, now = now, is_reset = verb == RESET, is_settlement = verb == SETTLE }
     step.expiry = function(moment) return expiry(moment, to_store_time) end
     local mark_at = MORE_AT
     if count > 0 then
@@ -104,6 +105,7 @@ local function decide(request, key, state, host_key, addresses_key, may_be_movin
     epoch, ops, bytes, histories, refunds = require('account').amend(state, TERMS_AT, step)
     ops_at, ops_rest = now + ops.deficit[1], ops.deficit[2]
     bytes_at, bytes_rest = now + bytes.deficit[1], bytes.deficit[2]
+    ops_refill, ops_burst, bytes_refill, bytes_burst = ops.refill, ops.time_to_fill, bytes.refill, bytes.time_to_fill
     excess = math.max(ops.excess[1], bytes.excess[1])
   end
 

@@ -36,6 +36,8 @@ function named.open(c)
     return
   end
   c.bucket, c.epoch = bucket.read(payload, 1, 33, c.now), struct.unpack('<d', payload, EPOCH_AT)
+  local terms = c.is_settled and bucket.settlement_terms(c.bucket, c.terms) or c.terms
+  if terms ~= c.terms then c.terms, c.amount = terms, math.max(c.amount, 0) end
   if bucket.change_figures(c.bucket, c.terms) then
     start_epoch(c)
     save(c)

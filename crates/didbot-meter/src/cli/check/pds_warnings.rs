@@ -20,7 +20,7 @@ const WITHOUT_ACCOUNT: [&str; 11] = [
 ];
 
 /// Unless the config is known to be the proxy's, it is warned only of what looks meant for a PDS.
-pub(crate) fn warnings(policy: &Policy, is_for_proxy: bool) -> Findings {
+pub(super) fn warnings(policy: &Policy, is_for_proxy: bool) -> Findings {
     let mut warnings = Findings::default();
     if !policy.options().builtin_routes {
         if !is_for_proxy {
