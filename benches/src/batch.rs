@@ -5,7 +5,7 @@ use std::hint::black_box;
 use didbot_serve::write_meter::Budget;
 use serde_json::{Value, json};
 
-use crate::harness::{Target::AtMost, compare, medians, nanos};
+use crate::harness::{compare, medians, nanos};
 
 /// Posts with ten links each, as many as fit in `bytes`.
 fn batch(bytes: usize) -> Vec<u8> {
@@ -34,11 +34,5 @@ pub fn run() {
 
     let [ours, peer] =
         medians(21, [&mut || nanos(|| count(&large)), &mut || nanos(|| parse(&large))]);
-    compare(
-        "counting a 2 MiB batch",
-        "µs",
-        ours / 1e3,
-        ("`serde_json::Value`", peer / 1e3),
-        AtMost(0.2),
-    );
+    compare("counting a 2 MiB batch", "µs", ours / 1e3, ("`serde_json::Value`", peer / 1e3), 0.2);
 }

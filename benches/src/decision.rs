@@ -6,7 +6,7 @@ use didbot_serve::write_meter::WriteMeter;
 use governor::{Quota, RateLimiter, clock::FakeRelativeClock};
 
 use crate::{
-    harness::{Target::AtMost, compare, medians, nanos},
+    harness::{compare, medians, nanos},
     limiters::{Limiter, SHARED, TwoGovernors, filled, grow_and_shrink, longest, meter, traffic},
 };
 
@@ -27,7 +27,7 @@ pub fn run() {
             ROUNDS,
             [&mut || round(&ours, &traffic, threads), &mut || round(&peer, &traffic, threads)],
         );
-        compare(work, "ns", ours, ("two governors", peer), AtMost(target));
+        compare(work, "ns", ours, ("two governors", peer), target);
     }
 
     with_a_shared_bucket();
@@ -56,7 +56,7 @@ fn with_a_shared_bucket() {
             15,
             [&mut || round(&shared, &traffic, threads), &mut || round(&plain, &traffic, threads)],
         );
-        compare(work, "ns", shared, ("with none", plain), AtMost(2.0));
+        compare(work, "ns", shared, ("with none", plain), 2.0);
     }
 }
 
@@ -65,7 +65,7 @@ fn longest_pause() {
     let [ours, peer] =
         medians(5, [&mut || grow_and_shrink(&accounts).1, &mut || governors_pause(&accounts)]);
     let work = "the longest call while the table grows or shrinks";
-    compare(work, "µs", ours / 1e3, ("one governor", peer / 1e3), AtMost(0.1));
+    compare(work, "µs", ours / 1e3, ("one governor", peer / 1e3), 0.1);
 }
 
 /// Its sweep is not one call's pause, since it locks a shard at a time; so only growth counts.

@@ -1,10 +1,12 @@
 //! Interleaved rounds, medians, and the table that is printed.
 
-#[path = "../../tests/e2e/harness/cargo.rs"]
-#[expect(unreachable_pub, reason = "it is the tests' file")]
-mod cargo;
-
-use std::{fmt::Display, path::PathBuf, time::Instant};
+use std::{
+    env,
+    fmt::Display,
+    path::PathBuf,
+    process::{Command, Stdio},
+    time::Instant,
+};
 
 /// Runs the contenders in turn, `rounds` times over, and gives the median of each one's results.
 /// Taking turns spreads the machine's moods over all of them.
@@ -41,26 +43,25 @@ pub fn nanos_each(count: usize, step: impl FnMut(usize)) -> f64 {
 
 /// Builds `didbot-meter` as it is released, and gives its path.
 pub fn release_program() -> PathBuf {
-    let status =
-        cargo::cargo().args(["build", "--quiet", "--release", "-p", "didbot-meter"]).status();
-    assert!(status.expect("cargo runs").success());
-    std::env::current_exe().expect("this program's path").with_file_name("didbot-meter")
-}
-
-/// A bound on the ratio of our figure to the peer's.
-#[derive(Clone, Copy)]
-pub enum Target {
-    AtMost(f64),
+    let root = PathBuf::from(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    let mut build = Command::new(root.join("packaging/build"));
+    // Some build scripts watch what cargo has set for this program, and would be run again.
+    for (name, _) in env::vars()
+        .filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+    {
+        build.env_remove(name);
+    }
+    assert!(build.stdout(Stdio::null()).status().expect("bash runs").success());
+    root.join("target/dist/didbot-meter/didbot-meter")
 }
 
 pub fn print_head() {
     println!("| work | ours | peer | ratio | target |\n|---|---|---|---|---|");
 }
 
-/// Prints a row that sets our figure beside a peer's, both in `unit`.
-pub fn compare(work: &str, unit: &str, ours: f64, (peer_name, peer): (&str, f64), target: Target) {
+/// Prints a row that sets our figure beside a peer's, both in `unit`. The ratio's goal is `bound`.
+pub fn compare(work: &str, unit: &str, ours: f64, (peer_name, peer): (&str, f64), bound: f64) {
     let ratio = ours / peer;
-    let Target::AtMost(bound) = target;
     let (ours, peer, verdict) =
         (figure(ours), figure(peer), if ratio <= bound { "met" } else { "**missed**" });
     println!(

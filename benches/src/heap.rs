@@ -6,7 +6,7 @@ use std::{hint::black_box, time::Duration};
 use allocation_counter::measure;
 use axum::http::Method;
 use didbot_benches::{
-    harness::{self, Target::AtMost, compare, figure, medians, nanos, nanos_each, report},
+    harness::{self, compare, figure, medians, nanos, nanos_each, report},
     limiters::{
         Limiter, SHARED, TwoGovernors, charge, config, did, filled, grow_and_shrink, meter, send,
         traffic, windows,
@@ -35,12 +35,12 @@ fn table() {
     };
     let ours = heap_each(|accounts| Box::new(filled::<WriteMeter>(accounts)));
     let peer = heap_each(|accounts| Box::new(filled::<TwoGovernors>(accounts)));
-    compare("heap for an account, at 1,000,000", "B", ours, ("two governors", peer), AtMost(0.5));
+    compare("heap for an account, at 1,000,000", "B", ours, ("two governors", peer), 0.5);
 
     let (accounts, mut kept) = (traffic(ACCOUNTS, ACCOUNTS), None);
     let heap = measure(|| kept = Some(grow_and_shrink(&accounts)));
     let [kept, peak] = [heap.bytes_current as f64, heap.bytes_max as f64].map(|bytes| bytes / 1e6);
-    compare("heap kept once 1% of them stay active", "MB", kept, ("our peak", peak), AtMost(0.25));
+    compare("heap kept once 1% of them stay active", "MB", kept, ("our peak", peak), 0.25);
 
     let (meter, traffic) = (filled::<WriteMeter>(10_000), traffic(10_000, 200_000));
     let counted = measure(|| traffic.iter().for_each(|account| meter.admit(account)));
@@ -56,13 +56,13 @@ fn named_limits() {
     let [(few, _), (many, idle)] =
         [100_000, 1_000_000].map(|accounts| heap_each(&both, accounts, 1));
     let work = "heap for an account with a quota and a shared bucket, at 1,000,000";
-    compare(work, "B", many, ("at 100,000", few), AtMost(1.25));
-    compare("the same, once they are idle", "B", idle, ("while active", many), AtMost(0.01));
+    compare(work, "B", many, ("at 100,000", few), 1.25);
+    compare("the same, once they are idle", "B", idle, ("while active", many), 0.01);
 
     let [(small, _), (large, _)] =
         [1_000, 100_000].map(|limit| heap_each(&quota(limit), 50, limit));
     let work = "heap for an account that spends a quota of 100,000 ops, one at a time";
-    compare(work, "B", large, ("a quota of 1,000", small), AtMost(1.05));
+    compare(work, "B", large, ("a quota of 1,000", small), 1.05);
 }
 
 /// The heap for each account after they spread so many calls over a day, and then once they are idle.

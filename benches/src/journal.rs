@@ -17,7 +17,7 @@ use tokio::runtime::{self, Runtime};
 
 use self::past::{HOUR, PastCalls, SECOND};
 use crate::{
-    harness::{Target::AtMost, compare, figure, medians, nanos, release_program, report},
+    harness::{compare, figure, medians, nanos, release_program, report},
     proxy::{Server, WRITES_PER_ROUND, micros_a_write, stand_in},
 };
 
@@ -57,7 +57,7 @@ fn cpu(program: &Path, runtime: &Runtime, pds: SocketAddr) {
     let written = replay(program, dirs[0].path())["calls"].as_u64();
     assert_eq!(written, Some((ROUNDS * WRITES_PER_ROUND) as u64), "the journal has every write");
     let work = "the proxy's CPU for a write, with the journal";
-    compare(work, "µs", micros * ratio, ("without it", micros), AtMost(1.1));
+    compare(work, "µs", micros * ratio, ("without it", micros), 1.1);
 }
 
 /// All of the calls are of the last day, which is the most work for the page.
@@ -95,9 +95,7 @@ fn large(program: &Path, pds: SocketAddr, calls: i64) {
     ] {
         let (work, millis) = (format!("{work}, with {of_size}"), nanos / 1e6);
         match calls {
-            1_000_000 => {
-                compare(&work, "ms", millis, ("the goal", f64::from(goal) * 1e3), AtMost(1.0))
-            }
+            1_000_000 => compare(&work, "ms", millis, ("the goal", f64::from(goal) * 1e3), 1.0),
             _ => report(&work, format!("{} ms", figure(millis)), ""),
         }
     }

@@ -11,7 +11,7 @@ use tower_governor::{
 };
 
 use crate::{
-    harness::{Target::AtMost, compare, figure, medians, nanos_each, report},
+    harness::{compare, figure, medians, nanos_each, report},
     limiters::{charge, did, meter},
 };
 
@@ -73,9 +73,9 @@ pub fn run() {
 
     report("an axum request with no layer", format_args!("{} ns", figure(bare)), "");
     let two = ("two tower_governor layers", two - bare);
-    compare("the layer adds, headers off", "ns", off - bare, two, AtMost(1.15));
+    compare("the layer adds, headers off", "ns", off - bare, two, 1.15);
     let one = ("one, with headers", one - bare);
-    compare("the layer adds, headers on", "ns", on - bare, one, AtMost(1.25));
+    compare("the layer adds, headers on", "ns", on - bare, one, 1.25);
     let theirs = ("tower_governor", theirs - bare);
-    compare("the layer adds, refusing", "ns", refusal - bare, theirs, AtMost(0.45));
+    compare("the layer adds, refusing", "ns", refusal - bare, theirs, 0.45);
 }

@@ -11,7 +11,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use crate::harness::{Target, compare, medians, nanos, report};
+use crate::harness::{compare, medians, nanos, report};
 
 const TASKS: usize = 32;
 
@@ -38,7 +38,7 @@ pub fn run() {
             medians(5, [&mut cost(100_000), &mut cost(10_000), &mut cost(1_000)]);
         for (waiting, nanos, bound) in [("10,000", long, 1.0), ("100,000", longest, 2.0)] {
             let work = format!("a slot with {waiting} calls waiting, {work}");
-            compare(&work, "ns", nanos, ("1,000 waiting", short), Target::AtMost(bound));
+            compare(&work, "ns", nanos, ("1,000 waiting", short), bound);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What `[calls]` and windows add to a decision.
 
 use crate::{
-    harness::{Target::AtMost, compare, figure, medians, nanos_each, report},
+    harness::{compare, figure, medians, nanos_each, report},
     limiters::{Limiter, charge, did, meter, send, windows},
 };
 
@@ -21,7 +21,7 @@ pub fn run() {
         ],
     );
     let work = "a decision on a meter whose windows it does not spend";
-    compare(work, "ns", unused, ("with no windows", plain), AtMost(1.05));
+    compare(work, "ns", unused, ("with no windows", plain), 1.05);
     report("a call that spends two scoped windows", format_args!("{} ns", figure(two)), "");
     report("a decision with `[calls]` on, in flight too", format_args!("{} ns", figure(gated)), "");
 }

@@ -54,8 +54,14 @@ async def async_paced() -> AsyncClient:
     return client
 
 
-def threads(posts: int, count: int) -> dict[str, object]:
-    client, start = paced(), time.monotonic()
+def unpaced() -> Client:
+    client = Client(SERVER)
+    client.login(HANDLE, PASSWORD, fetch_bsky_profile=False)
+    return client
+
+
+def threads(posts: int, count: int, log_in: Callable[[], Client] = paced) -> dict[str, object]:
+    client, start = log_in(), time.monotonic()
     with ThreadPoolExecutor(count) as pool:
         list(pool.map(lambda number: client.send_post(str(number), HANDLE), range(posts)))
     return {"seconds": time.monotonic() - start}
@@ -129,6 +135,7 @@ def count_posts() -> int:
 
 SCENARIOS: dict[str, Callable[..., dict[str, object]]] = {
     "threads": threads,
+    "unpaced": lambda posts, count: threads(posts, count, unpaced),
     "tasks": lambda *numbers: asyncio.run(tasks(*numbers)),
     "until_a_long_wait": lambda: asyncio.run(until_a_long_wait()),
     "expiring_token": expiring_token,

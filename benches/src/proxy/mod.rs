@@ -17,7 +17,7 @@ use tokio::{
 
 use self::caller::{Caller, request};
 pub use self::server::Server;
-use crate::harness::{Target, compare, figure, medians, release_program, report};
+use crate::harness::{compare, figure, medians, release_program, report};
 
 const ROUNDS: usize = 9;
 const CONNECTIONS: usize = 32;
@@ -27,6 +27,13 @@ const RECORD: &[u8] = &[b' '; 300];
 const UPLOAD_BYTES: usize = 50 << 20;
 const SECRET: &str = "the secret of a stand-in PDS";
 const ANSWER: &str = r#"{"uri":"at://did:plc:ewvi7nxzyoun6zhxrhs64oiz/app.bsky.feed.post/3k"}"#;
+/// What a record's write meets under the config from `init`, with figures that admit the whole run.
+const LIMITS_OF_A_PDS: &str = "meter.hold = '30s'
+    calls = { per_second = 100_000, in_flight = 64 }
+    buckets.records = { unit = 'bytes', per_hour = '1 GiB', burst = '1 GiB' }
+    buckets.relay = { shared = true, unit = 'calls', per_hour = 9_000_000, burst = 9_000_000 }
+    buckets.second = { shared = true, unit = 'calls', per_hour = 900_000_000, burst = 900_000 }
+";
 
 pub fn run() {
     let program = release_program();
@@ -41,12 +48,15 @@ pub fn run() {
     let added = figure((ours.peak_memory() - before) as f64 / f64::from(1 << 20));
     report("the proxy's memory for a 50 MiB upload", format!("{added} MiB"), "");
 
-    let [micros, peer] = medians(
-        ROUNDS,
-        [&mut || micros_a_write(&runtime, &ours), &mut || micros_a_write(&runtime, &nginx)],
-    );
+    let with_more = Server::ours(&program, dir.path(), pds, LIMITS_OF_A_PDS);
+    let runtime = &runtime;
+    let mut rounds =
+        [&ours, &nginx, &with_more].map(|server| move || micros_a_write(runtime, server));
+    let [micros, peer, with_more] =
+        medians(ROUNDS, rounds.each_mut().map(|round| round as &mut dyn FnMut() -> f64));
     let work = "the proxy's CPU for a write, token check included";
-    compare(work, "µs", micros, ("nginx `limit_req`", peer), Target::AtMost(1.25));
+    compare(work, "µs", micros, ("nginx `limit_req`", peer), 1.25);
+    report("the same, with a PDS's kinds of limit", format!("{} µs", figure(with_more)), "");
 
     runtime.block_on(neighbour::run(ours.address));
 }

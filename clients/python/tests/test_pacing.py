@@ -215,3 +215,32 @@ async def test_full_batches_on_the_default_budget_are_never_refused() -> None:
         await client.post(REPO + "applyWrites", json={"writes": [{}] * 200})
     assert server.refusals == 0
     assert now() < 1.01 * 2_000
+
+
+async def test_paths_that_differ_in_ids_are_paced_together() -> None:
+    bucket = Bucket(20, 2)
+    server = Server(lambda _: bucket.charge())
+    client = server.client()
+    for number in range(100):
+        await client.put(f"/notes/{number}/3kq7x{number:03}?page_token={number}")
+    assert server.refusals == 0
+
+
+async def test_a_meters_limit_on_one_id_holds_no_other() -> None:
+    buckets = {f"/rooms/{room}": Bucket(1, 0.01, "lines") for room in (1, 2)}
+    client = Server(lambda request: buckets[request.url.path].charge()).client()
+    await client.post("/rooms/1")
+    assert await seconds_for(client.post("/rooms/2")) < 1
+
+
+async def test_a_form_login_with_a_cookie_holds_no_other_accounts() -> None:
+    spent = httpx.Response(200, headers={"ratelimit": '"logins";a=0;w=40'})
+    client, cookie = scripted(spent).client(), {"cookie": "csrf=1"}
+    for name, least, most in [("a", 0, 1), ("b", 0, 1), ("a", 39, 41)]:
+        login = client.post("/login", data={"username": name}, headers=cookie)
+        assert least <= await seconds_for(login) < most
+
+
+async def test_a_wait_of_a_whole_day_is_waited_out() -> None:
+    client = scripted(refusal(retry_after="86400")).client()
+    assert await seconds_for(client.post("/notes")) >= 86_400

@@ -3,7 +3,7 @@ import type { Call } from './budget/budget.ts'
 import { PaceError } from './error.ts'
 import { price } from './price.ts'
 import type { HeldRequest } from './request.ts'
-import { age, limitName, MAX_TOLD_WAIT, rateLimits, waitAfter } from './response.ts'
+import { isCached, limitName, MAX_TOLD_WAIT, rateLimits, waitAfter } from './response.ts'
 import type { Answer } from './schedule/schedule.ts'
 import { PendingSlot } from './slot.ts'
 import { discard } from './stream.ts'
@@ -60,14 +60,17 @@ export class Delivery {
 
     const { budget } = this.#account.schedule
     const route = budget.route(request.method, request.url.pathname)
-    const most = route && budget.isEnforced ? route.maxBytes : Infinity
+    const most = route?.name && budget.isEnforced ? route.maxBytes : Infinity
     const needsLength = request.size === undefined && most < Infinity
     if (request.mustBeRead(!!route?.countsBytes && (needsLength || budget.readsBody(route)))) {
       const reading = request.read(most).then(() => true)
       const patience = this.#startedAt + BODY_TIMEOUT - performance.now()
       if (!(await within(patience, reading))) return { attempt: reading.then(() => undefined) }
     }
-    return { attempt: this.#attempt(price(budget, route, request)) }
+    // An unlisted write may be on a part of the app that has no meter, so only the server can fail it.
+    const largest = Math.min(route?.maxBytes ?? Infinity, budget.told.bytes?.burst ?? Infinity)
+    const isUnpriced = !route?.name && (request.size ?? 0) > largest
+    return { attempt: this.#attempt(price(budget, isUnpriced ? undefined : route, request)) }
   }
 
   async #attempt(call: Call): Promise<Response | undefined> {
@@ -97,7 +100,8 @@ export class Delivery {
         return undefined
       }
       const limits = rateLimits(headers)
-      if (age(headers) === 0 && (status < 500 || limits.length > 0)) answer.limits = limits
+      if (!isCached(headers, request.isRead) && (status < 500 || limits.length > 0))
+        answer.limits = limits
       // An unlisted route may accept any token.
       if (response.ok && token && call.route?.name) token.isAccepted = true
       return response

@@ -28,7 +28,9 @@ export async function fetchBudget(
   const timeout = new AbortController()
   const read = async (): ReturnType<typeof fetchBudget> => {
     const own = { method: 'GET', headers, body: null, integrity: '', signal: timeout.signal }
-    const response = await fetch(url.href, { ...request.toInit(), ...own, cache: 'no-store' })
+    // A redirect would take an API key to wherever it leads.
+    const options = { cache: 'no-store', redirect: 'manual' } as const
+    const response = await fetch(url.href, { ...request.toInit(), ...own, ...options })
     if (!response.ok || !response.body) {
       discard(response)
       return [401, 403].includes(response.status) ? 'unauthorized' : undefined

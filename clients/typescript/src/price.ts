@@ -4,11 +4,13 @@ import type { Budget, Call } from './budget/budget.ts'
 import type { Route } from './budget/routes.ts'
 import { member, parseJson } from './json.ts'
 import type { HeldRequest } from './request.ts'
-import { hasCredentials } from './tokens.ts'
+import { isSignedIn } from './tokens.ts'
 
 /** The keys under which a login names its account. */
 const LOGIN_KEYS = ['identifier', 'username', 'email']
 const MAX_LOGIN_BYTES = 4096
+/** A short segment with a digit among letters is a name, such as `v2beta1` or `ec2`. */
+const ID = /^\d+$|^(?=.{8}).*\d/
 
 /** A stock PDS counts all record writes together, in these points. */
 const POINTS = new Map([
@@ -29,13 +31,17 @@ export function price(budget: Budget, route: Route | undefined, request: HeldReq
     if (typeof name !== 'string') continue
     collections.set(name.toLowerCase(), (collections.get(name.toLowerCase()) ?? 0) + ops)
   }
+  const scopes = route?.pattern?.scopes(request.url.pathname) ?? new Map<string, string>()
   return {
     route,
     ops: ops * Math.max(1, records.length),
     bytes: route?.countsBytes ? (request.size ?? 0) : 0,
-    scopes: route?.pattern?.scopes(request.url.pathname) ?? new Map<string, string>(),
+    scopes,
     collections,
-    endpoint: recordWrites(route?.name, records) ?? { name: endpointOf(request), points: 1 },
+    endpoint: recordWrites(route?.name, records) ?? {
+      name: endpointOf(request, scopes.size > 0),
+      points: 1,
+    },
   }
 }
 
@@ -59,18 +65,21 @@ function recordWrites(route: string | undefined, records: unknown[]): Call['endp
   return points ? { name: 'record writes', points } : undefined
 }
 
-/** A request's method and path without the ids in it, and the account that it logs in. */
-function endpointOf(request: HeldRequest): string {
+/**
+ * A request's method and path without the ids in it, and the account that it logs in. The ids stay if
+ * they are scopes, which a meter counts apart.
+ */
+function endpointOf(request: HeldRequest, hasScopes: boolean): string {
   const segments = request.url.pathname.split('/')
   const isId = (segment: string, index: number) =>
-    /\d/.test(segment) && !/^v\d/.test(segment) && segments[index - 1] !== 'xrpc'
+    ID.test(segment) && segments[index - 1] !== 'xrpc' && !hasScopes
   const path = segments.map((segment, index) => (isId(segment, index) ? '*' : segment)).join('/')
   return `${request.method} ${path} ${loginOf(request) ?? ''}`
 }
 
 /** Servers count logins for each account, which only the body names. */
 function loginOf(request: HeldRequest): string | undefined {
-  if (hasCredentials(request.headers) || (request.size ?? 0) > MAX_LOGIN_BYTES) return undefined
+  if (isSignedIn(request.headers) || (request.size ?? 0) > MAX_LOGIN_BYTES) return undefined
   const text = request.text ?? ''
   const fields = parseJson(text) ?? Object.fromEntries(new URLSearchParams(text))
   return LOGIN_KEYS.map((key) => member(fields, key)).find((value) => typeof value === 'string')

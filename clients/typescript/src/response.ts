@@ -20,6 +20,8 @@ export interface RateLimit {
   limit: number | undefined
   remaining: number
   resetIn: number
+  /** The `w` of its policy. */
+  period: number | undefined
 }
 
 /** A member of a list such as `"day";r=0;t=60, "hour";r=9`. */
@@ -39,11 +41,13 @@ export function limitName(headers: Headers): string | undefined {
   return headers.get('ratelimit-name') ?? undefined
 }
 
-/** For how long a response has lain in a cache. A browser's own cache adds no `Age`. */
-export function age(headers: Headers): number {
-  const isCacheable = /max-age=0*[1-9]/.test(headers.get('cache-control') ?? '')
-  const apparent = isCacheable ? Date.now() - serverTime(headers) : 0
-  return number(headers.get('age'), SECOND) ?? (apparent > MAX_FRESH_AGE ? apparent : 0)
+/** Whether a response comes from a cache. A browser's own cache adds no `Age`, but keeps only reads. */
+export function isCached(headers: Headers, isRead: boolean): boolean {
+  const isCacheable = isRead && /max-age=0*[1-9]/.test(headers.get('cache-control') ?? '')
+  const age = number(headers.get('age'))
+  return age === undefined
+    ? isCacheable && Date.now() - serverTime(headers) > MAX_FRESH_AGE
+    : age > 0
 }
 
 /**
@@ -55,7 +59,7 @@ export function age(headers: Headers): number {
 export function waitAfter(headers: Headers, refusals: number): number {
   const backoff = (doublings: number) =>
     Math.min(2 ** doublings * SECOND, MAX_BACKOFF) * (1 + Math.random() / 2)
-  const told = (retryAfter(headers) ?? 0) - age(headers)
+  const told = (retryAfter(headers) ?? 0) - (number(headers.get('age'), SECOND) ?? 0)
   if (told <= 0) return backoff(refusals)
   return refusals < 2 ? told : Math.max(told, backoff(refusals - 2))
 }
@@ -83,7 +87,7 @@ function allLimits(headers: Headers, slack: number): RateLimit[] {
     let resetIn = untilReset(reset, headers, slack) ?? period
     if (remaining === undefined || resetIn === undefined) return
     if (period && resetIn > period && resetIn <= period + MAX_ROUNDING) resetIn = period
-    limits.push({ name, limit: number(limit), remaining, resetIn })
+    limits.push({ name, limit: number(limit), remaining, resetIn, period })
   }
 
   // Up to draft 6 of the IETF, each figure has a header. In draft 7 it is `key=value` in `RateLimit`.

@@ -20,10 +20,17 @@ export function hasCredentials(headers: Headers): boolean {
   return CREDENTIALS.some((name) => headers.has(name))
 }
 
+/** A cookie does not count, since a login often has one already. */
+export function isSignedIn(headers: Headers): boolean {
+  return CREDENTIALS.some((name) => name !== 'cookie' && headers.has(name))
+}
+
 export function accountOf(_url: URL, headers: Headers): string {
   const claims = claimsOf(headers.get('authorization') ?? '')
   // A service token names its account as the issuer.
-  const subject = member(claims, 'sub') ?? member(claims, 'iss')
+  const issuer = member(claims, 'iss')
+  const isDid = typeof issuer === 'string' && issuer.startsWith('did:')
+  const subject = member(claims, 'sub') ?? (isDid ? issuer : undefined)
   return JSON.stringify(subject ?? CREDENTIALS.map((name) => headers.get(name)))
 }
 

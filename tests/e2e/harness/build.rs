@@ -1,8 +1,6 @@
-use std::{collections::BTreeMap, path::PathBuf, sync::LazyLock};
+use std::{collections::BTreeMap, env, path::PathBuf, process::Command, sync::LazyLock};
 
 use serde_json::Value;
-
-use super::cargo::cargo;
 
 /// The path of one of the workspace's programs or examples, freshly built.
 pub fn built(name: &str) -> PathBuf {
@@ -19,4 +17,15 @@ fn build_all() -> BTreeMap<String, PathBuf> {
     };
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
     messages.map(Result::unwrap).filter_map(program).collect()
+}
+
+/// Cargo, without what it set for this program. Some build scripts watch that, and would be run again.
+fn cargo() -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    let is_ours =
+        |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for name in env::vars().map(|(name, _)| name).filter(is_ours) {
+        cargo.env_remove(name);
+    }
+    cargo
 }

@@ -2,7 +2,6 @@
 
 pub mod app;
 mod build;
-mod cargo;
 pub mod chromium;
 pub mod front;
 pub mod journal;

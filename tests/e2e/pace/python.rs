@@ -9,12 +9,14 @@ use crate::harness::{
     program::{Program, SECRET},
 };
 
-/// Runs a scenario of `pds_paced.py` against the server at `url`.
+/// Runs a scenario of `pds_paced.py` against the server at `url`. `DIDBOT_PACE_PYTHON` may name the
+/// folder of an installed package.
 fn run(pds: &Pds, url: &str, scenario: &str) -> Value {
     let python = env::var_os("DIDBOT_PYTHON").expect("DIDBOT_PYTHON names a python with atproto");
+    let package = env::var("DIDBOT_PACE_PYTHON").unwrap_or("../clients/python/src".into());
     let mut command = Command::new(python);
     command.args(["-B", "clients/pds_paced.py"]).args(scenario.split(' ')).envs([
-        ("PYTHONPATH", "../clients/python/src"),
+        ("PYTHONPATH", &*package),
         ("SERVER", url),
         ("PASSWORD", &pds.accounts[0].password),
         ("PDS_JWT_SECRET", SECRET),
@@ -31,10 +33,31 @@ fn behind_proxy(config: &str) -> (Pds, Program) {
 fn threads_and_tasks_write_each_post_once_through_the_proxy() {
     let (pds, proxy) = behind_proxy("writes = { ops_per_hour = 18_000, ops_burst = 4 }");
     // Each of several first requests may be refused, since no answer has told the limit yet.
-    for (scenario, most_refusals) in [("threads 15 1", 0), ("tasks 15 4", 4), ("threads 15 4", 4)] {
+    for (scenario, most_refusals) in [("tasks 15 4", 4), ("threads 15 4", 4)] {
         let seen = run(&pds, &proxy.url, scenario);
         assert_eq!(seen["posts"], 15, "{scenario}");
         assert!(seen["refusals"].as_u64().unwrap() <= most_refusals, "{scenario}: {seen}");
+    }
+}
+
+/// `DIDBOT_PYTHON_POSTS` sets how many are written.
+#[test]
+#[ignore = "needs the reference PDS, and python with tests/clients/requirements.txt"]
+fn a_loop_is_never_refused_by_the_proxy_or_by_a_stock_pds() {
+    let posts: u32 = env::var("DIDBOT_PYTHON_POSTS").map_or(20, |posts| posts.parse().unwrap());
+    let seconds = |pds: &Pds, url: &str, kind: &str| {
+        let seen = run(pds, url, &format!("{kind} {posts} 1"));
+        assert_eq!((&seen["posts"], &seen["refusals"]), (&json!(posts), &json!(0)), "{kind}");
+        seen["seconds"].as_f64().unwrap()
+    };
+    let stock = super::stock_pds::stock_pds();
+    let plain = seconds(&stock, &stock.url, "unpaced");
+    let (pds, proxy) = behind_proxy("writes = { ops_per_hour = 36_000, ops_burst = 10 }");
+    let least = f64::from(posts - 10) / 10.0;
+    for kind in ["threads", "tasks"] {
+        let ratios =
+            [seconds(&pds, &proxy.url, kind) / least, seconds(&stock, &stock.url, kind) / plain];
+        println!("{kind}: {ratios:.2?} of the least time, through the proxy and to a stock PDS");
     }
 }
 

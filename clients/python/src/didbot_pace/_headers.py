@@ -52,8 +52,10 @@ def _tightest(field: str) -> tuple[str | None, dict[str, str]]:
     if "remaining=" in field:  # Draft 7 has one limit, with no label.
         figures = dict(re.findall(r"(\w+)=([^\s,;]+)", field))
         return None, {**figures, "r": figures.get("remaining", ""), "t": figures.get("reset", "")}
+    # Draft 12 renames `r` and `t`.
+    items = [(k, {"r": v.get("a", ""), "t": v.get("w", ""), **v}) for k, v in _items(field)]
     return min(
-        (item for item in _items(field) if _number(item[1].get("r")) is not None),
+        (item for item in items if _number(item[1].get("r")) is not None),
         key=lambda item: (_number(item[1]["r"]), -(_number(item[1].get("t")) or 0)),
         default=(None, {}),
     )

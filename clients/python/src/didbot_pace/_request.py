@@ -6,10 +6,14 @@ import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import parse_qsl
 
 import httpx
 
 _CREDENTIAL = re.compile(r"authorization|cookie|api.?key|(^|[-_])token$|^key$", re.IGNORECASE)
+_CURSOR = re.compile(r"page|next|continuation|sync", re.IGNORECASE)
+# A short segment with a digit among letters is a name, such as `v2beta1` or `ec2`.
+_ID = re.compile(r"(?<!/xrpc)/(\d+|(?=[^/]{8})[^/\d]*\d[^/]*)(?![^/])")
 _LOGIN_FIELDS = ("identifier", "username", "email")
 _RECORD_WRITE = re.compile(r"/xrpc/com\.atproto\.repo\.(?:(create|put|delete)Record|applyWrites)$")
 _PDS_POINTS = {"create": 3, "put": 2, "update": 2, "delete": 1}
@@ -21,6 +25,8 @@ class Profile:
     """The server, and the caller on it."""
     route: Hashable
     """An account's requests with equal routes are taken to spend the same limits."""
+    exact_route: Hashable
+    """The same with the ids in its path, for a limit that counts each of them apart."""
     ops: int
     points: int
     """What a stock PDS charges for the records that it writes."""
@@ -37,10 +43,10 @@ def profile(request: httpx.Request) -> Profile:
     caller: Hashable = claims(headers.get("authorization", "")).get("sub")
     if not isinstance(caller, str):
         pairs = [*headers.items(), *url.params.items()]
-        caller = tuple(value for name, value in pairs if _CREDENTIAL.search(name))
-    if not caller and is_json:
-        body = _json_object(content)
-        caller = tuple(str(body[name]) for name in _LOGIN_FIELDS if name in body)
+        keys = [(k, v) for k, v in pairs if _CREDENTIAL.search(k) and not _CURSOR.search(k)]
+        # A login often has a cookie already.
+        is_signed_in = any(name != "cookie" for name, _ in keys)
+        caller = (*keys, *([] if is_signed_in else _login(headers, content)))
 
     writes = []
     if is_json and (method := _RECORD_WRITE.search(url.path)):
@@ -54,12 +60,22 @@ def profile(request: httpx.Request) -> Profile:
     length = headers.get("content-length", "")
     return Profile(
         account=(url.scheme, url.netloc, headers.get("atproto-proxy"), caller),
-        route=(request.method, url.path, collections),
+        route=(request.method, _ID.sub("/*", url.path), collections),
+        exact_route=(request.method, url.path, collections),
         ops=max(len(writes), 1),
         points=sum(_PDS_POINTS.get(action, 1) for action in actions),
         size=int(length) if length.isdecimal() else 0,
         can_resend=is_in_memory and "dpop" not in headers,  # A proof is good for one request.
     )
+
+
+def _login(headers: httpx.Headers, content: bytes) -> list[str]:
+    """Servers count logins for each account, which only the body names."""
+    if "x-www-form-urlencoded" in (kind := headers.get("content-type", "")):
+        fields: dict[str, Any] = dict(parse_qsl(content.decode(errors="replace")))
+    else:
+        fields = _json_object(content) if "json" in kind else {}
+    return [str(fields[name]) for name in _LOGIN_FIELDS if name in fields]
 
 
 def claims(authorization: str) -> dict[str, Any]:

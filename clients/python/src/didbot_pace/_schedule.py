@@ -78,6 +78,9 @@ class Schedule:
         with self._lock:
             self._sweep(now)
             lane = self._lanes.setdefault((traits.account, traits.route), _Lane())
+            # Only a limit of the whole account is known to hold for other ids in the path.
+            if lane.limit and not lane.limit.quota.unit:
+                lane = self._lanes.setdefault((traits.account, traits.exact_route), _Lane())
             call = Call(next(self._numbers), title, traits, lane, now + max_wait)
             self._enqueue(call)
         try:

@@ -16,6 +16,7 @@ from ._request import claims
 
 # The client refreshes a token that has under 15 minutes left.
 _MARGIN = 300
+_RENEWED = ("exp", "iat", "jti", "nbf")
 
 
 def client_to_renew(request: httpx.Request) -> Any:
@@ -39,7 +40,12 @@ def is_expiring(request: httpx.Request) -> bool:
 
 
 def take_token(request: httpx.Request, client: Any) -> None:
-    """Gives `request` the client's current token, unless that is now another account's."""
+    """Gives `request` the client's current token, if that is a renewal of its own."""
     current = httpx.Headers(client.request.get_headers()).get("authorization", "")
-    if claims(current).get("sub") == claims(request.headers["authorization"])["sub"]:
+    if _grant(current) == _grant(request.headers["authorization"]):
         request.headers["authorization"] = current
+
+
+def _grant(authorization: str) -> dict[str, Any]:
+    """Whom a token is for, and at which server."""
+    return {name: value for name, value in claims(authorization).items() if name not in _RENEWED}

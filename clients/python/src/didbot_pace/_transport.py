@@ -14,7 +14,8 @@ from ._session import client_to_renew, is_expiring, take_token
 
 _Transport = TypeVar("_Transport", httpx.BaseTransport, httpx.AsyncBaseTransport)
 
-_MAX_WAIT = 86_400
+# A stock PDS's longest window is a day.
+_MAX_WAIT = 86_460
 _HOLD = 30
 
 

@@ -67,6 +67,12 @@ export function capacity({ rule }: Limit): number {
   return 'rate' in rule ? rule.rate.burst : Infinity
 }
 
+/** The time that it takes to come back in full. */
+export function timeToRecover({ rule }: Limit): number {
+  if (rule.kind === 'window') return rule.period
+  return 'rate' in rule ? (rule.rate.burst * rule.rate.period) / rule.rate.refill : Infinity
+}
+
 function builtIn(name: string, rule: Rule, remaining?: number): Limit {
   return { id: name, name, rule, counts: 'all', remaining }
 }

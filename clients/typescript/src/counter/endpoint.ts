@@ -127,7 +127,11 @@ export class Endpoint implements Counter {
       return fits ? now : (this.#learnsUntil ?? now)
     }
     const overdueAt = now < known.resetAt ? undefined : this.#forgetOverdue(now)
-    const cost = known.countsRequests ? this.#calls.size + 1 : this.#pointsInFlight + points
+    // Behind a limit that counts requests, one that counts points may have little more left.
+    const allPoints = this.#pointsInFlight + points
+    const fits =
+      this.#calls.size === 0 || allPoints <= Math.max(known.remaining, POINTS_WHILE_UNKNOWN)
+    const cost = known.countsRequests && fits ? this.#calls.size + 1 : allPoints
     if (this.#calls.size === 0) return availableAt(known, Math.min(cost, known.limit))
     if (overdueAt === undefined) return availableAt(known, cost)
     return cost <= available(known, now) ? now : overdueAt

@@ -5,8 +5,16 @@
 // waits at the first counter that blocks it, and holds back only the calls that need that counter.
 // The first call at a counter sets a timer, and wakes the next call when it leaves.
 
-import { Budget, type Call, capacity, type Charge, type Limit } from '../budget/budget.ts'
+import {
+  Budget,
+  type Call,
+  capacity,
+  type Charge,
+  type Limit,
+  timeToRecover,
+} from '../budget/budget.ts'
 import type { RateLimit } from '../response.ts'
+import { SECOND } from '../time.ts'
 import { Counters } from './counters.ts'
 import { type Caller, Queues } from './queues.ts'
 
@@ -209,8 +217,8 @@ export class Schedule {
    * the tightest of the budget. Any other is the endpoint's own, such as a PDS's behind the meter.
    */
   #sortOut(limits: RateLimit[] | undefined, charges: Charge[], outcome: Answer['outcome']) {
-    const chargeOf = ({ name }: RateLimit) =>
-      this.#budget.isOwn ? charges.find(({ limit }) => limit.name === name) : undefined
+    const chargeOf = (told: RateLimit) =>
+      this.#budget.isOwn ? charges.find(({ limit }) => isTold(limit, told)) : undefined
     const ours = limits?.find(chargeOf)
     const tightest = ours && chargeOf(ours)
     // A limit of bytes is told in calls, and so is its size.
@@ -245,4 +253,11 @@ export class Schedule {
     if (waiter) this.#queues.delete(caller, waiter.queue)
     return waiter
   }
+}
+
+/** Whether headers tell `limit`. A front may hide its name, and then its figures show it. */
+function isTold(limit: Limit, told: RateLimit): boolean {
+  if (told.name !== undefined) return told.name === limit.name
+  const period = Math.ceil(timeToRecover(limit) / SECOND) * SECOND
+  return told.limit === capacity(limit) && told.period === period
 }

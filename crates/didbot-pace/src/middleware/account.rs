@@ -72,7 +72,10 @@ fn subject(headers: &HeaderMap) -> Option<String> {
     let claims: Value =
         serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(payload).ok()?).ok()?;
     // A service token names its account as the issuer.
-    claims.get("sub").or(claims.get("iss")).map(Value::to_string)
+    let issuer = claims
+        .get("iss")
+        .filter(|issuer| issuer.as_str().is_some_and(|issuer| issuer.starts_with("did:")));
+    claims.get("sub").or(issuer).map(Value::to_string)
 }
 
 /// What is known of one account at one server.

@@ -188,6 +188,7 @@ impl Middleware for PaceMiddleware {
                 }
             };
 
+            let is_read = request.method().is_safe();
             let may_resend = resends < self.max_resends && !request.headers().contains_key("dpop");
             let copy = may_resend.then(|| request.try_clone()).flatten();
             let (response, is_redirected) =
@@ -207,7 +208,7 @@ impl Middleware for PaceMiddleware {
             }
             if status != StatusCode::TOO_MANY_REQUESTS {
                 let limits = response::rate_limits(headers, now);
-                let is_telling = response::age(headers, now).is_zero()
+                let is_telling = !response::is_cached(headers, now, is_read)
                     && !(status.is_server_error() && limits.is_empty());
                 slot.answer.limits = is_telling.then_some(limits);
                 return Ok(response);

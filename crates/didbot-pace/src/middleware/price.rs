@@ -17,6 +17,8 @@ use crate::schedule::{Charge, is_own};
 /// The keys under which a login names its account.
 const LOGIN_KEYS: [&str; 3] = ["identifier", "username", "email"];
 const MAX_LOGIN_BYTES: usize = 4096;
+/// A shorter segment with a digit among letters is a name, such as `v2beta1` or `ec2`.
+const MIN_ID_BYTES: usize = 8;
 
 /// The call that `request` makes, or `None` if it is not metered. Like the server, this reads a
 /// streamed body first, up to its route's limit, if its price cannot be known otherwise.
@@ -35,6 +37,11 @@ pub(super) async fn price(budget: &Budget, request: &mut Request) -> Result<Opti
         return Ok(Some(call));
     };
     let length = body.size_hint().exact().or(declared);
+    // An unlisted write may be on a part of the app that has no meter, so only the server can fail it.
+    if route.is_unlisted() {
+        let most = budget.bytes().map_or(max_bytes, |bytes| bytes.burst().min(max_bytes));
+        return Ok((length <= Some(most)).then(|| call.with_bytes(length.unwrap_or(0))));
+    }
     let is_priced_unread = length.is_some() && !route.reads_body();
     let has_limit = budget.is_enforced() && max_bytes < u64::MAX;
     if body.as_bytes().is_none() && !is_priced_unread && has_limit {
@@ -64,7 +71,7 @@ pub(super) fn endpoint_charge(call: Option<&Call>, request: &Request) -> Charge 
         Some("putRecord") => 2,
         Some("deleteRecord") => 1,
         Some("applyWrites") => batch_points(request).unwrap_or(1).max(1),
-        _ => return Charge::for_endpoint(&endpoint(request), 1),
+        _ => return Charge::for_endpoint(&endpoint(call, request), 1),
     };
     Charge::for_endpoint("record writes", points)
 }
@@ -89,14 +96,16 @@ fn batch_points(request: &Request) -> Option<u64> {
     Some(batch.writes.iter().map(points).sum())
 }
 
-/// A request's method and path without the ids in it, and the account that it logs in.
-fn endpoint(request: &Request) -> String {
-    let is_digit = |character: char| character.is_ascii_digit();
+/// A request's method and path without the ids in it, and the account that it logs in. The ids stay
+/// if they are scopes, which a meter counts apart.
+fn endpoint(call: Option<&Call>, request: &Request) -> String {
+    let has_scopes = call.is_some_and(|call| call.scopes().next().is_some());
     let mut previous = "";
     let segments = request.url().path().split('/').map(|segment| {
-        let is_version = segment.strip_prefix('v').is_some_and(|rest| rest.starts_with(is_digit));
         let is_method = mem::replace(&mut previous, segment) == "xrpc";
-        if segment.contains(is_digit) && !is_version && !is_method { "*" } else { segment }
+        let digits = segment.bytes().filter(u8::is_ascii_digit).count();
+        let is_id = digits > 0 && (digits == segment.len() || segment.len() >= MIN_ID_BYTES);
+        if is_id && !is_method && !has_scopes { "*" } else { segment }
     });
     let path = Vec::from_iter(segments).join("/");
     format!("{} {path} {}", request.method(), login(request).unwrap_or_default())
@@ -104,7 +113,9 @@ fn endpoint(request: &Request) -> String {
 
 /// Servers count logins for each account, which only the body names.
 fn login(request: &Request) -> Option<String> {
-    let has_credentials = CREDENTIALS.iter().any(|name| request.headers().contains_key(*name));
+    // A login often has a cookie already.
+    let has_credentials =
+        CREDENTIALS.iter().any(|&name| name != "cookie" && request.headers().contains_key(name));
     let body = request.body()?.as_bytes()?;
     if has_credentials || body.len() > MAX_LOGIN_BYTES {
         return None;

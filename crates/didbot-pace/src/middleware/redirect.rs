@@ -1,7 +1,7 @@
 //! Tells whether an answer is that of a write, or of the request that its redirect caused.
 //!
 //! reqwest follows a 303 with a GET. A 429 of that GET must not have the write sent again. The
-//! response's URL shows most redirects, but not one back to the same path. That one shows in the
+//! response's URL shows most redirects, but not one back to the same URL. That one shows in the
 //! write's body: reqwest keeps it until the answer comes, unless a redirect makes it needless.
 
 use std::{future::poll_fn, pin::pin, sync::Arc};
@@ -34,7 +34,7 @@ pub(super) async fn send(
     if matches!(*request.method(), Method::GET | Method::HEAD) {
         return Ok((next.run(request, extensions).await?, false));
     }
-    let (path, in_use) = (request.url().path().to_owned(), Arc::new(()));
+    let (sent_to, in_use) = (request.url().clone(), Arc::new(()));
     let is_watched = request.body().is_none_or(|body| body.as_bytes().is_some());
     if is_watched {
         let body = request.body_mut().take().unwrap_or_default();
@@ -50,6 +50,8 @@ pub(super) async fn send(
     })
     .await?;
     let url = response.url();
-    let is_redirected = url.host_str() != Some(NO_HOST) && (was_dropped || url.path() != path);
+    let has_moved = (url.origin(), url.path(), url.query())
+        != (sent_to.origin(), sent_to.path(), sent_to.query());
+    let is_redirected = url.host_str() != Some(NO_HOST) && (was_dropped || has_moved);
     Ok((response, is_redirected))
 }

@@ -67,15 +67,18 @@ pub(super) fn rate_limits(headers: &HeaderMap, now: SystemTime) -> Vec<RateLimit
     limits
 }
 
-/// For how long a response has lain in a cache. A client's own cache may add no `Age`.
-pub(super) fn age(headers: &HeaderMap, now: SystemTime) -> Duration {
-    let apparent = || {
-        let (_, max_age) = text(headers, "cache-control")?.split_once("max-age=")?;
-        let is_cacheable = max_age.trim_start_matches('0').starts_with(char::is_numeric);
-        let age = now.duration_since(server_time(headers, now)).ok()?;
-        (is_cacheable && age > MAX_FRESH_AGE).then_some(age)
-    };
-    text(headers, "age").and_then(seconds).or_else(apparent).unwrap_or_default()
+/// Whether a response comes from a cache. A client's own cache may add no `Age`, but keeps only reads.
+pub(super) fn is_cached(headers: &HeaderMap, now: SystemTime, is_read: bool) -> bool {
+    let max_age = text(headers, "cache-control").and_then(|control| control.split_once("max-age="));
+    let is_cacheable =
+        max_age.is_some_and(|(_, age)| age.trim_start_matches('0').starts_with(char::is_numeric));
+    let is_old =
+        || now.duration_since(server_time(headers, now)).is_ok_and(|age| age > MAX_FRESH_AGE);
+    age(headers).map_or_else(|| is_read && is_cacheable && is_old(), |age| !age.is_zero())
+}
+
+fn age(headers: &HeaderMap) -> Option<Duration> {
+    text(headers, "age").and_then(seconds)
 }
 
 /// How long to wait after a 429, given how often the request was refused before.
@@ -87,7 +90,10 @@ pub(super) fn wait_after(headers: &HeaderMap, now: SystemTime, refusals: u32) ->
         let base = Duration::from_secs(2u64.saturating_pow(doublings)).min(MAX_BACKOFF);
         base.mul_f64(1.0 + fastrand::f64() / 2.0)
     };
-    match retry_after(headers, now).unwrap_or_default().saturating_sub(age(headers, now)) {
+    match retry_after(headers, now)
+        .unwrap_or_default()
+        .saturating_sub(age(headers).unwrap_or_default())
+    {
         Duration::ZERO => backoff(refusals),
         told if refusals < 2 => told,
         told => told.max(backoff(refusals - 2)),
@@ -123,6 +129,7 @@ fn all_limits(headers: &HeaderMap, now: SystemTime, slack: Duration) -> Vec<Rate
             name: name.map(str::to_owned),
             limit: count(limit),
             remaining: count(remaining)?,
+            period: policy.and_then(|policy| count(policy.get("w"))),
             reset_in: micros(period.map_or(reset_in, |period| period.min(reset_in))),
         })
     };

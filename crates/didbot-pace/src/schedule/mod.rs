@@ -18,7 +18,7 @@ use std::{
     task::Waker,
 };
 
-use didbot_budget::{BYTES, Budget, Call, Counts, Micros, OPS, Outcome};
+use didbot_budget::{BYTES, Budget, Call, Counts, Limit, Micros, OPS, Outcome, SECOND};
 
 #[cfg_attr(
     not(feature = "reqwest"),
@@ -164,9 +164,8 @@ impl Schedule {
     pub(crate) fn finish(&mut self, receipt: &Receipt, answer: &Answer, now: Micros) {
         let (budget, limits) = (&self.budget, answer.limits.as_deref());
         let charge_of = |told: &RateLimit| {
-            let name = told.name.as_deref().filter(|_| is_own(budget))?;
             let mut charges = receipt.spent.iter().map(|(charge, _)| charge);
-            charges.find(|charge| charge.key.limit.name(budget) == name)
+            charges.find(|charge| is_own(budget) && is_told(budget, charge, told))
         };
         let tightest = limits.unwrap_or_default().iter().find_map(|told| {
             let charge = charge_of(told)?;
@@ -331,6 +330,18 @@ impl Schedule {
     fn collect_wakers(&mut self, asking: Option<CallId>) {
         let others = self.queues.take_calls_to_wake().filter(|&id| Some(id) != asking);
         self.to_wake.extend(others.filter_map(|id| Some(self.waiters.get(&id)?.waker.clone())));
+    }
+}
+
+/// Whether headers tell the limit of `charge`. A front may hide its name, and then its figures show it.
+fn is_told(budget: &Budget, charge: &Charge, told: &RateLimit) -> bool {
+    let has_figures = |limit: &Limit| {
+        let period = limit.figures.time_to_recover().div_ceil(SECOND);
+        (told.limit, told.period) == (Some(limit.figures.capacity()), Some(period))
+    };
+    match &told.name {
+        Some(name) => charge.key.limit.name(budget) == name,
+        None => charge.key.limit.listed(budget).is_some_and(has_figures),
     }
 }
 

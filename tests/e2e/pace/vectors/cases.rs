@@ -224,6 +224,9 @@ fn routes() -> Vec<Case> {
             .budget(json!({"ops": bucket(5, 0), "windows": {"posts": {"limit": 1, "periodMs": 9000, "routes": ["createRecord"]}}}))
             .send(["/notes", "/xrpc/a.b.c", "/xrpc/notes"].map(|path| Request::post(path, "")))
             .send([Request { method: "DELETE", ..Request::get("/notes") }, Request::get("/notes")]),
+        Case::new("an unlisted write that is too large is left to the server")
+            .budget(json!({"ops": bucket(5, 5), "limits": {"maxBodyBytes": 4}}))
+            .send([Request::post("/notes", "12345")]),
         Case::new("unlisted writes may be free")
             .budget(json!({"ops": bucket(5, 0), "unlisted": "free"}))
             .send([post(), Request::post("/notes", "")]),
@@ -317,6 +320,19 @@ fn headers() -> Vec<Case> {
                 .zip(0..)
                 .map(|(request, n)| request.at(n * 100)),
         ),
+        Case::new("headers: a limit that counts requests may hide one that counts points")
+            .send([posts(9).answer(told(30, 29, 300))])
+            .send(posts(9).at(100).answer(told(30, 28, 300).after(500)).times(4)),
+        Case::new("headers: a limit of the budget whose name is hidden is known by its figures")
+            .budget(json!({"ops": bucket(1_000, 1)}))
+            .send([
+                post().answer(told(1_000, 0, 1_000).with("ratelimit-policy", "1000;w=1000")),
+                post().at(100),
+            ]),
+        Case::new("headers: the answer to a write is not cached, whatever our clock says")
+            .send([post()
+                .answer(told(5, 0, 9).with("date", OLD_DATE).with("cache-control", "max-age=60"))])
+            .send([post().at(100)]),
         Case::new("headers: of answers that overlap, the lowest counts")
             .send([read(1).answer(told(5, 1, 9).after(50)), read(2).answer(told(5, 0, 9))])
             .send([read(3).at(100), Request::get("/other").at(100)]),
@@ -477,8 +493,8 @@ fn bystanders() -> Vec<Case> {
             .send([xrpc("identity.updateHandle").answer(refused(300_000))])
             .send(others().map(|request| request.at(100))),
         Case::new("paths are one endpoint only if they differ in ids")
-            .send(["/v1/a/1", "/xrpc/a.b.getV2"].map(|path| Request::get(path).answer(refused(9_000))))
-            .send(["/v1/a/2", "/v2/a/1", "/xrpc/a.b.listV2"].map(|path| Request::get(path).at(100))),
+            .send(["/v1/a/1", "/xrpc/a.b.getV2", "/s3/3kq7xa2b"].map(|path| Request::get(path).answer(refused(9_000))))
+            .send(["/v1/a/2", "/v2/a/1", "/xrpc/a.b.listV2", "/s3/3kq7xa2c", "/ec2/3kq7xa2b"].map(|path| Request::get(path).at(100))),
         Case::new("one account's logins hold no other's")
             .send([login(r#"{"identifier": "alice"}"#).answer(told(30, 0, 300))])
             .send([login("username=carol&password=a").answer(refused(9_000))])
@@ -486,6 +502,10 @@ fn bystanders() -> Vec<Case> {
                 [r#"{"identifier": "alice"}"#, r#"{"identifier": "bob"}"#, "username=carol", "username=dan"]
                     .map(|body| login(body).at(100)),
             ),
+        // The tokens' payloads are {"iss":"x","n":1} and {"iss":"x","n":2}.
+        Case::new("an issuer that is no DID names no account")
+            .send([post().by("e30.eyJpc3MiOiJ4IiwibiI6MX0.x").answer(told(30, 0, 9))])
+            .send([post().by("e30.eyJpc3MiOiJ4IiwibiI6Mn0.x").at(100)]),
         // The tokens' payloads are {"sub":"a"}, {"sub":"b"} and {"sub":"a","n":2}.
         Case::new("one account's limit holds no other's, but holds its next token")
             .send([post().by("e30.eyJzdWIiOiJhIn0.x").answer(told(30, 0, 9))])

@@ -25,6 +25,8 @@ pub(crate) struct RateLimit {
     pub(crate) limit: Option<u64>,
     pub(crate) remaining: u64,
     pub(crate) reset_in: Micros,
+    /// The `w` of its policy, in seconds.
+    pub(crate) period: Option<u64>,
 }
 
 #[derive(Debug, Default)]
@@ -112,10 +114,11 @@ impl Endpoint {
             return self.learns_until.filter(|_| !fits).unwrap_or(now);
         };
         let overdue_at = if now < told.reset_at { None } else { self.forget_overdue(now) };
-        let cost = match told.counts_requests {
-            true => self.calls.len() as u64 + 1,
-            false => self.points_in_flight + points,
-        };
+        // Behind a limit that counts requests, one that counts points may have little more left.
+        let all_points = self.points_in_flight + points;
+        let fits = self.calls.is_empty() || all_points <= told.remaining.max(POINTS_WHILE_UNKNOWN);
+        let cost =
+            if told.counts_requests && fits { self.calls.len() as u64 + 1 } else { all_points };
         match overdue_at {
             None if self.calls.is_empty() => told.available_at(cost.min(told.limit)),
             None => told.available_at(cost),
