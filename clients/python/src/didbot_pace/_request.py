@@ -25,8 +25,8 @@ class Profile:
     """The server, and the caller on it."""
     route: Hashable
     """An account's requests with equal routes are taken to spend the same limits."""
-    exact_route: Hashable
-    """The same with the ids in its path, for a limit that counts each of them apart."""
+    pattern: Hashable
+    """Its route, without the ids in its path."""
     ops: int
     points: int
     """What a stock PDS charges for the records that it writes."""
@@ -60,8 +60,8 @@ def profile(request: httpx.Request) -> Profile:
     length = headers.get("content-length", "")
     return Profile(
         account=(url.scheme, url.netloc, headers.get("atproto-proxy"), caller),
-        route=(request.method, _ID.sub("/*", url.path), collections),
-        exact_route=(request.method, url.path, collections),
+        pattern=(request.method, _ID.sub("/*", url.path), collections),
+        route=(request.method, url.path, collections),
         ops=max(len(writes), 1),
         points=sum(_PDS_POINTS.get(action, 1) for action in actions),
         size=int(length) if length.isdecimal() else 0,

@@ -42,7 +42,14 @@ class _Lane:
     """One account's requests to one route, and the limit that they were last told of."""
 
     limit: _Limit | None = None
+    has_ids: bool = False
     waiting: list["Call"] = field(default_factory=list)  # in the order of their numbers
+
+    def is_worth_keeping(self, now: float) -> bool:
+        """The lane of its pattern keeps a limit of the whole account."""
+        if not self.limit or (self.has_ids and self.limit.quota.unit):
+            return False
+        return not self.limit.quota.is_full(now)
 
 
 @dataclass(eq=False)
@@ -77,10 +84,10 @@ class Schedule:
         max_wait = min(self._max_wait, _MAX_PROOF_WAIT if "dpop" in request.headers else math.inf)
         with self._lock:
             self._sweep(now)
-            lane = self._lanes.setdefault((traits.account, traits.route), _Lane())
-            # Only a limit of the whole account is known to hold for other ids in the path.
-            if lane.limit and not lane.limit.quota.unit:
-                lane = self._lanes.setdefault((traits.account, traits.exact_route), _Lane())
+            key = (traits.account, traits.route)
+            lane = self._lanes.setdefault(key, _Lane(has_ids=traits.route != traits.pattern))
+            if not lane.limit and (alike := self._lanes.get((traits.account, traits.pattern))):
+                lane.limit = alike.limit
             call = Call(next(self._numbers), title, traits, lane, now + max_wait)
             self._enqueue(call)
         try:
@@ -184,6 +191,9 @@ class Schedule:
         if quota.unit:
             key = (call.request.account, quota.unit)
             limit = self._account_limits.setdefault(key, _Limit(quota))
+            # Only a limit of the whole account is known to hold for other ids in the path.
+            pattern = (call.request.account, call.request.pattern)
+            self._lanes.setdefault(pattern, _Lane()).limit = limit
         elif not limit or limit.quota.unit:
             limit = _Limit(quota)
         if is_news(limit):
@@ -209,13 +219,13 @@ class Schedule:
             call.wake()
 
     def _sweep(self, now: float) -> None:
-        """Forgets the idle lanes whose limit is full again, each time that their number doubles."""
+        """Forgets the idle lanes that tell nothing, each time that their number doubles."""
         if len(self._lanes) < self._sweep_at:
             return
         busy = self._queued | {call.lane for call in self._sent}
         self._lanes = {
             key: lane
             for key, lane in self._lanes.items()
-            if lane in busy or (lane.limit and not lane.limit.quota.is_full(now))
+            if lane in busy or lane.is_worth_keeping(now)
         }
         self._sweep_at = 2 * len(self._lanes) + 100
