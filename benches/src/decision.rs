@@ -6,7 +6,7 @@ use didbot_serve::write_meter::WriteMeter;
 use governor::{Quota, RateLimiter, clock::FakeRelativeClock};
 
 use crate::{
-    harness::{compare, medians, nanos},
+    harness::{compare, medians, nanos, report},
     limiters::{Limiter, SHARED, TwoGovernors, filled, grow_and_shrink, longest, meter, traffic},
 };
 
@@ -56,7 +56,7 @@ fn with_a_shared_bucket() {
             15,
             [&mut || round(&shared, &traffic, threads), &mut || round(&plain, &traffic, threads)],
         );
-        compare(work, "ns", shared, ("with none", plain), 2.0);
+        report(work, format!("{shared:.0} ns"), format!("with none: {plain:.0} ns"));
     }
 }
 

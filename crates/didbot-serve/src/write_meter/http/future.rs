@@ -150,18 +150,21 @@ where
                     Err(response) => return Poll::Ready(Ok(response)),
                 },
                 Projection::Handling { response, admitted } => {
-                    let result = ready!(response.poll(cx)).map(|response| response.map(Body::new));
-                    // It is taken, so that the call is no longer in flight even if this future is kept.
-                    let Some(admitted) = admitted.take() else { return Poll::Ready(result) };
-                    let mut response = admitted.cut_off(result.as_ref().ok()).map_or(result, Ok)?;
-                    let settlement = settlement(&response);
-                    if admitted.upload.is_none() && !admitted.permit.is_changed_by(settlement) {
-                        if admitted.style.tells_limits() {
-                            admitted.add_headers(&mut response, admitted.permit.quota());
+                    let mut result =
+                        ready!(response.poll(cx)).map(|response| response.map(Body::new));
+                    // Either way it is let go of, so the call is not in flight while this future is kept.
+                    if let (Some(usual), Ok(response)) = (&*admitted, &mut result)
+                        && usual.upload.is_none()
+                        && !usual.permit.is_changed_by(settlement(response))
+                    {
+                        if usual.style.tells_limits() {
+                            usual.add_headers(response, usual.permit.quota());
                         }
-                        return Poll::Ready(Ok(response));
+                        *admitted = None;
                     }
-                    Self::answer(admitted.settle(settlement, response).boxed())
+                    let Some(admitted) = admitted.take() else { return Poll::Ready(result) };
+                    let response = admitted.cut_off(result.as_ref().ok()).map_or(result, Ok)?;
+                    Self::answer(admitted.settle(settlement(&response), response).boxed())
                 }
                 Projection::Answering { response } => return response.poll_unpin(cx).map(Ok),
             };

@@ -102,7 +102,7 @@ impl Length {
 
     /// The request's call, at the least that it can cost.
     pub(super) fn call(self, route: &Route, request: &Request) -> Call {
-        let mut call = route.call(path(request));
+        let mut call = route.call(if route.scopes.is_empty() { "" } else { path(request) });
         if let Self::Known(bytes) = self {
             call.set_cost(route.ops, bytes);
         }
