@@ -76,7 +76,7 @@ pub struct Route {
 
 impl Route {
     /// The name of the route that unlisted writes are charged as.
-    pub const UNLISTED: &str = "(unlisted)";
+    pub(crate) const UNLISTED: &str = "(unlisted)";
 
     /// A route with no path, whose calls cost their account one op and any number of bytes.
     pub fn new(name: &str) -> Self {
@@ -114,7 +114,7 @@ impl Route {
     }
 
     /// Whether the collections of its records are read from its body.
-    pub fn reads_collections(&self) -> bool {
+    pub(crate) fn reads_collections(&self) -> bool {
         self.body.has_collections
     }
 

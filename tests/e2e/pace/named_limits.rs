@@ -113,7 +113,8 @@ async fn under_a_shared_bucket_it_finishes_with_its_share_and_is_rarely_refused(
         let server = Server::new(
             "buckets.relay = { shared = true, unit = 'calls', per_hour = 750, burst = 1_500 }",
         );
-        // Each of the others writes flat out, and waits exactly as long as it is told.
+        // Each of the others writes flat out, and waits as long as it is told. A crowd of them
+        // waits a second for each member at least, or the test would spend minutes on their refusals.
         let theirs = Cell::new(0);
         let flood = join_all((0..others).map(async |number| {
             let account = format!("did:plc:{number}").parse().unwrap();
@@ -121,7 +122,10 @@ async fn under_a_shared_bucket_it_finishes_with_its_share_and_is_rarely_refused(
             loop {
                 match other.call(&Call::new("createRecord"), 10, 0).await {
                     Ok(()) => theirs.update(|theirs| theirs + 1),
-                    Err(refusal) => sleep(refusal.wait().unwrap().as_millis() as u64).await,
+                    Err(refusal) => {
+                        let told = refusal.wait().unwrap().as_millis() as u64;
+                        sleep(told.max(u64::from(others) * 1_000)).await;
+                    }
                 }
             }
         }));

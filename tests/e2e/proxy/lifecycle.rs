@@ -102,7 +102,8 @@ async fn serve_warns_of_a_blob_limit_that_is_unset_or_not_the_pdss() {
         command.env("PDS_BLOB_UPLOAD_LIMIT", limit);
         Program::serve_with(command, config, &upstream).log()
     };
-    assert!(!log(&stock_config(""), "52428800").contains("WARN"));
+    let fitting = log(&stock_config(""), "52428800");
+    assert!(!fitting.contains("max_blob_bytes") && fitting.contains("relay"), "{fitting}");
     assert!(log(&stock_config(""), "104857600").contains("PDS_BLOB_UPLOAD_LIMIT is 104857600"));
     assert!(log("", "").contains("limits.max_blob_bytes: unset"));
 }

@@ -69,7 +69,7 @@ async fn a_bad_file_is_logged_and_changes_nothing() {
     assert_eq!(write(&proxy, ALICE, 2).await, [200, 429]);
     let stale = health(&proxy).await;
     assert_eq!(stale["config"], "stale");
-    assert!(stale["problems"].to_string().contains("proxy.jwt_secret_file absent"), "{stale}");
+    assert!(status::page(&proxy, "/").await.contains("proxy.jwt_secret_file absent"));
 
     assert!(proxy.reload(&state.config(4, "proxy.keep = '2d'")).await);
     assert!(proxy.log().contains("proxy.keep has changed, which takes effect only at a restart"));

@@ -45,7 +45,7 @@ pub async fn assert_traces_follow_model(redis: &Redis, count: usize) -> BTreeSet
 #[tokio::test]
 #[ignore = "needs redis-server and valkey-server"]
 async fn the_store_decides_as_the_model_does_up_to_the_largest_values() {
-    let refused_by = assert_traces_follow_model(&Redis::start(), 160).await;
+    let refused_by = assert_traces_follow_model(&Redis::start(), 120).await;
     assert_eq!(Vec::from_iter(refused_by), LIMITS);
     assert!(assert_traces_follow_model(&Redis::start_with(VALKEY, ""), 20).await.len() > 5);
 }

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use super::{
     file::{self, Error, Stamps},
-    level::Level,
+    level::StoredLevel,
     queue::{Batch, Calls},
     reader::{self, Reader},
     record::Record,
@@ -265,7 +265,7 @@ fn add_unidentified_and_handles(db: &Connection, batch: &Batch, now: Reading) ->
 
 fn set_levels(db: &Connection, batch: &Batch) -> Result<()> {
     let mut replace = db.prepare_cached("REPLACE INTO levels VALUES (?, ?, ?, ?)")?;
-    batch.levels.iter().try_for_each(|Level { at, account, limit, spent }| {
+    batch.levels.iter().try_for_each(|StoredLevel { at, account, limit, spent }| {
         replace.execute(params![integer(*at), account.as_str(), limit, integer(*spent)]).map(drop)
     })
 }

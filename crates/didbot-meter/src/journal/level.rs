@@ -13,14 +13,14 @@ use super::timeline::Timeline;
 /// The account under which shared buckets are kept. It is no DID, so it has never used them.
 const HOST: &str = "host";
 
-pub(super) struct Level {
+pub(super) struct StoredLevel {
     pub(super) at: Micros,
     pub(super) account: Account,
     pub(super) limit: String,
     pub(super) spent: u64,
 }
 
-impl Level {
+impl StoredLevel {
     /// The unscoped buckets of the accounts among `payers`, and the shared ones. No address is kept.
     pub(super) fn of<'a>(
         payers: impl Iterator<Item = &'a Account>,

@@ -33,7 +33,7 @@ use tokio::{sync::watch, time::Instant};
 
 use self::{
     database::Bounds,
-    level::Level,
+    level::StoredLevel,
     queue::Queue,
     timeline::{MINUTE, Start, Uptime},
     writer::{Event, Problems, Writer},
@@ -212,7 +212,7 @@ impl Journal {
         let take = || {
             let mut batch = self.queue.lock().take();
             if let Some(meter) = self.meter.get() {
-                batch.levels = Level::of(batch.payers(), meter, &self.timeline);
+                batch.levels = StoredLevel::of(batch.payers(), meter, &self.timeline);
             }
             batch
         };

@@ -8,7 +8,7 @@ use std::{
 use didbot_budget::Micros;
 use didbot_serve::write_meter::Account;
 
-use super::{level::Level, record::Record, timeline::MINUTE};
+use super::{level::StoredLevel, record::Record, timeline::MINUTE};
 
 /// Past this many refusals of one account in one batch, the rest are only counted.
 const REFUSALS_PER_ACCOUNT: usize = 100;
@@ -73,7 +73,7 @@ pub(super) struct Batch {
     /// The writes with no verified account, by the start of their minute.
     pub(super) unidentified: BTreeMap<Micros, u64>,
     pub(super) handles: HashMap<Account, String>,
-    pub(super) levels: Vec<Level>,
+    pub(super) levels: Vec<StoredLevel>,
 }
 
 impl Batch {

@@ -21,7 +21,7 @@ use serde::de::DeserializeOwned;
 
 use super::{
     file::{self, Error, Stamp},
-    level::Level,
+    level::StoredLevel,
     record::{Record, Refused},
     timeline::{Boot, END_OF_TIME, LATEST_START, MINUTE, Reading, Stop, Stops},
 };
@@ -130,7 +130,7 @@ impl Reader {
     }
 
     /// The levels up to the moment `now`, oldest first.
-    pub(super) fn levels(&self, now: Reading) -> Vec<Level> {
+    pub(super) fn levels(&self, now: Reading) -> Vec<StoredLevel> {
         // Format 1 has none.
         if !self.connection.table_exists(None, "levels").unwrap_or(false) {
             return Vec::new();
@@ -138,7 +138,7 @@ impl Reader {
         let correct = stops(&self.connection).correction(now);
         let level = |row: &Row<'_>| {
             let (at, spent) = (correct(moment(row, 1)?), row.get::<_, Amount>(4)?.0);
-            Ok(Level { at, account: parse(row, 2)?, limit: row.get(3)?, spent })
+            Ok(StoredLevel { at, account: parse(row, 2)?, limit: row.get(3)?, spent })
         };
         let mut levels =
             Vec::from_iter(self.rows("levels", level).filter(|level| level.at <= now.at));

@@ -58,9 +58,9 @@ impl Client {
     }
 
     pub(crate) async fn send(&self, request: Request<Body>) -> Result<Response<Incoming>, Failure> {
-        let progress = Progress::new();
+        let wait = UpstreamWait::new();
         let (mut head, body) = request.into_parts();
-        let body = Outgoing::new(body, &mut head.headers, progress.clone());
+        let body = Outgoing::new(body, &mut head.headers, wait.clone());
         head.headers.entry(HOST).or_insert_with(|| self.address.host_header.clone());
         head.uri =
             self.address.url_of(head.uri).map_err(|error| Failure::Unreachable(error.into()))?;
@@ -71,7 +71,7 @@ impl Client {
             if let Ok(answer) = timeout_at(since + self.timeout, &mut answer).await {
                 return Ok(answer?);
             }
-            since = progress.waiting_for_upstream_since().unwrap_or_else(Instant::now);
+            since = wait.since().unwrap_or_else(Instant::now);
             if since.elapsed() >= self.timeout {
                 return Err(Failure::Silent);
             }
@@ -81,33 +81,33 @@ impl Client {
 
 /// Tells a silent PDS from a slow caller.
 #[derive(Clone)]
-struct Progress(Arc<Mutex<Option<Instant>>>);
+struct UpstreamWait(Arc<Mutex<Option<Instant>>>);
 
-impl Progress {
+impl UpstreamWait {
     fn new() -> Self {
         Self(Arc::new(Mutex::new(Some(Instant::now()))))
     }
 
     /// `None` while it is the caller that has more to send.
-    fn waiting_for_upstream_since(&self) -> Option<Instant> {
+    fn since(&self) -> Option<Instant> {
         *self.0.lock()
     }
 }
 
 struct Outgoing {
     body: Body,
-    progress: Progress,
+    wait: UpstreamWait,
 }
 
 impl Outgoing {
-    fn new(body: Body, headers: &mut HeaderMap, progress: Progress) -> Self {
+    fn new(body: Body, headers: &mut HeaderMap, wait: UpstreamWait) -> Self {
         // Left to itself, hyper would drop such a body from a GET.
         if body.size_hint().exact().is_none() {
             headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
         // Our server asks the caller for the body when it is first read.
         headers.remove(EXPECT);
-        Self { body, progress }
+        Self { body, wait }
     }
 }
 
@@ -120,7 +120,7 @@ impl http_body::Body for Outgoing {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         let frame = Pin::new(&mut self.body).poll_frame(cx);
-        *self.progress.0.lock() = frame.is_ready().then(Instant::now);
+        *self.wait.0.lock() = frame.is_ready().then(Instant::now);
         frame
     }
 

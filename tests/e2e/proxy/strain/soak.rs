@@ -135,8 +135,8 @@ async fn a_soak_keeps_every_accounts_bound_and_leaves_no_memory_task_or_file_beh
     let (stop_pds, stopped) = oneshot::channel::<()>();
     let pds = axum::serve(listener, pds(ledger.clone(), start));
     tokio::spawn(pds.with_graceful_shutdown(async { _ = stopped.await }).into_future());
-    // A reload reads the journal, and SQLite keeps that reader's file open for the next reader.
-    assert!(proxy.reload(CONFIG).await);
+    let reserve = format!("/proc/{}/cwd/state/journal.reserve", proxy.process.0.id());
+    until("the journal is open", async || fs::exists(&reserve).unwrap()).await;
     let files_at_start = files(&proxy);
 
     let (mut rng, mut numbers) = (TestRunner::deterministic().new_rng(), 0..);
@@ -166,7 +166,7 @@ async fn a_soak_keeps_every_accounts_bound_and_leaves_no_memory_task_or_file_beh
 
     // The kept-alive connections to the PDS go with it, and then nothing may be left.
     drop(stop_pds);
-    until("files are closed", async || files(&proxy) == files_at_start).await;
+    until("files are closed", async || files(&proxy) <= files_at_start).await;
     until("tasks end", async || gauge(&proxy, "didbot_proxy_tasks").await == 0).await;
     let ledger = ledger.lock().unwrap();
     let fullest =

@@ -200,7 +200,7 @@ pub fn rules(max_ops: u64, max_bytes: u64) -> impl Strategy<Value = Rules> {
         limit("channel", Unit::Calls(1), BOTH, Per::Channel, window(1..4)),
         limit("edits", Unit::Calls(2), &["edit"], Per::Account, window(2..8)),
         limit("quota", Unit::Ops, &[], Per::Account, window(1..20)),
-        limit("volume", Unit::Bytes, BOTH, Per::Channel, window(1..20)),
+        limit("volume", Unit::Bytes, BOTH, Per::Channel, window(1..6)),
     ];
     let calls = option::weighted(0.4, (1..8_u64, 1..6_u64));
     let in_flight = option::weighted(0.2, 1..6_usize);

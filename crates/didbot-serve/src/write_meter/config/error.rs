@@ -9,10 +9,10 @@ use didbot_budget::{Finding, Findings};
 /// `main` returns it.
 #[derive(thiserror::Error)]
 #[error(transparent)]
-pub struct ConfigError(Box<Cause>);
+pub struct ConfigError(Box<Fault>);
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Cause {
+pub(crate) enum Fault {
     #[error("cannot read {}: {error}", path.display())]
     Unreadable { path: PathBuf, error: io::Error },
     #[error("{name} is over 16 MiB, the most that a config may be")]
@@ -25,7 +25,7 @@ pub(crate) enum Cause {
     Refused(Findings),
 }
 
-impl Cause {
+impl Fault {
     pub(crate) fn into_error(self) -> ConfigError {
         ConfigError(Box::new(self))
     }
@@ -33,7 +33,7 @@ impl Cause {
 
 impl From<Findings> for ConfigError {
     fn from(findings: Findings) -> Self {
-        Cause::Refused(findings).into_error()
+        Fault::Refused(findings).into_error()
     }
 }
 
@@ -47,7 +47,7 @@ impl ConfigError {
     /// What the startup checks found; nothing if the config could not be read.
     pub fn findings(&self) -> &[Finding] {
         match &*self.0 {
-            Cause::Refused(findings) => &findings.0,
+            Fault::Refused(findings) => &findings.0,
             _ => &[],
         }
     }

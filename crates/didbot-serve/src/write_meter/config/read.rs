@@ -9,7 +9,7 @@ use toml::{
 };
 
 use super::{
-    error::{Cause, ConfigError},
+    error::{ConfigError, Fault},
     hint::hint,
     sections::{Config, SECTION_NAMES},
     store::redact,
@@ -33,7 +33,7 @@ impl Config {
     pub fn load_section(path: &Path, section: Option<&str>) -> Result<Self, ConfigError> {
         let text = File::open(path)
             .and_then(|file| io::read_to_string(file.take(MAX_CONFIG_BYTES + 1)))
-            .map_err(|error| Cause::Unreadable { path: path.into(), error }.into_error())?;
+            .map_err(|error| Fault::Unreadable { path: path.into(), error }.into_error())?;
         parse(&text, path.display().to_string(), section)
     }
 }
@@ -48,7 +48,7 @@ impl FromStr for Config {
 
 fn parse(text: &str, name: String, section: Option<&str>) -> Result<Config, ConfigError> {
     if text.len() as u64 > MAX_CONFIG_BYTES {
-        return Err(Cause::TooLarge { name }.into_error());
+        return Err(Fault::TooLarge { name }.into_error());
     }
     // toml's own rendering quotes the line, which may hold the store's password.
     let malformed = |error: &toml::de::Error, key: Option<String>| {
@@ -63,11 +63,11 @@ fn parse(text: &str, name: String, section: Option<&str>) -> Result<Config, Conf
         {
             finding.message += &format!(" (the line holds the invisible character {unseen:?})");
         }
-        Cause::Malformed { name: name.clone(), line: line + 1, finding }.into_error()
+        Fault::Malformed { name: name.clone(), line: line + 1, finding }.into_error()
     };
     let mut table = DeTable::parse(text).map_err(|error| malformed(&error, None))?;
     if let Some(section) = section {
-        let missing = || Cause::NoSection { name: name.clone(), section: section.into() };
+        let missing = || Fault::NoSection { name: name.clone(), section: section.into() };
         table = select(table, section).ok_or_else(|| missing().into_error())?;
     }
     serde_path_to_error::deserialize(toml::Deserializer::from(table))

@@ -10,11 +10,11 @@ const EVENTS: Rate = Rate::per_second(1, 20);
 
 pub(crate) struct RefusalLog {
     clock: Clock,
-    quota: Mutex<Quota>,
+    quota: Mutex<Allowance>,
 }
 
 #[derive(Default)]
-struct Quota {
+struct Allowance {
     events: Bucket,
     unlogged: u64,
 }

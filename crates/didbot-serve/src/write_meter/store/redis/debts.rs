@@ -14,7 +14,7 @@ use didbot_budget::{Figures, NAMED, Share};
 use futures_util::{StreamExt, stream};
 
 use super::{
-    script::Owner,
+    script::PayerDigest,
     store::Redis,
     wire::{Item, Request, Verb},
 };
@@ -38,7 +38,7 @@ pub(super) struct Debts {
 }
 
 struct Debt {
-    owner: Owner,
+    owner: PayerDigest,
     /// Ops and bytes come first, as in a request. An item's `amount` is the sum of its charges.
     counters: BTreeMap<CounterId, Item>,
     is_restored: bool,
@@ -63,8 +63,8 @@ impl Debts {
             let key = if item.limit.is_shared { self.host } else { key };
             let debt = by_payer.entry(key).or_insert_with(|| {
                 let owner = match item.limit.is_shared {
-                    true => Owner::new(NOBODY),
-                    false if is_further => Owner::new(Identity::FurtherAddresses),
+                    true => PayerDigest::new(NOBODY),
+                    false if is_further => PayerDigest::new(Identity::FurtherAddresses),
                     false => request.owner,
                 };
                 Debt { owner, counters: BTreeMap::new(), is_restored }

@@ -41,13 +41,13 @@ pub(super) type Digest = [u8; 16];
 
 /// An account or an address, as the store knows it.
 #[derive(Clone, Copy)]
-pub(super) struct Owner {
+pub(super) struct PayerDigest {
     pub(super) digest: Digest,
     /// For an address, how many of them may have a key.
     pub(super) max_addresses: Option<usize>,
 }
 
-impl Owner {
+impl PayerDigest {
     pub(super) fn new(identity: Identity<'_>) -> Self {
         let max_addresses = match identity {
             Identity::Address { max, .. } => Some(max),
@@ -74,7 +74,7 @@ impl Keys {
     }
 
     /// An address's key is in the slot of their list, so that one step can change both.
-    pub(super) fn of(&self, owner: Owner) -> String {
+    pub(super) fn of(&self, owner: PayerDigest) -> String {
         let digest = u128::from_be_bytes(owner.digest);
         match owner.max_addresses {
             Some(_) => format!("{}:{digest:032x}", self.addresses),

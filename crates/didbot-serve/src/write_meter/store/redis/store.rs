@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{
     client::{Client, Error},
-    script::{Keys, Owner, SCRIPT},
+    script::{Keys, PayerDigest, SCRIPT},
     wire::{Item, NEEDS_SPARE_KEY, NO_ROOM, Request, Verb},
 };
 use crate::write_meter::{
@@ -103,7 +103,7 @@ impl Redis {
             match self.send(verb, request, has_spare_key).await {
                 Ok(answer) if answer == NEEDS_SPARE_KEY && !has_spare_key => has_spare_key = true,
                 Ok(answer) if answer == NO_ROOM && request.max_addresses().is_some() => {
-                    request.owner = Owner::new(Identity::FurtherAddresses);
+                    request.owner = PayerDigest::new(Identity::FurtherAddresses);
                 }
                 answer => {
                     break answer

@@ -23,7 +23,7 @@ use bytes::{Buf, BufMut};
 use didbot_budget::{Figures, Limit, Micros, NAMED, OPS, Rate, Share, Unit, Usage};
 use smallvec::SmallVec;
 
-use super::script::{Digest, Owner, scope_digest};
+use super::script::{Digest, PayerDigest, scope_digest};
 use crate::write_meter::{
     charge::{Charge, Payer, Settlement},
     refusal::Exceeded,
@@ -57,7 +57,7 @@ pub(super) enum Verb {
 /// The charges that go to the script in one step, and its last answer to them.
 #[derive(Clone)]
 pub(super) struct Request {
-    pub(super) owner: Owner,
+    pub(super) owner: PayerDigest,
     /// Ops and bytes or neither, and then named limits.
     pub(super) items: Vec<Item>,
     max_scopes: usize,
@@ -83,7 +83,7 @@ pub(super) struct Item {
 }
 
 impl Request {
-    pub(super) fn new(owner: Owner, items: Vec<Item>, max_scopes: usize) -> Self {
+    pub(super) fn new(owner: PayerDigest, items: Vec<Item>, max_scopes: usize) -> Self {
         Self { owner, items, max_scopes, is_paid: false, scopes_wait: 0, state: Vec::new() }
     }
 
@@ -99,7 +99,7 @@ impl Request {
             record: Vec::new(),
         };
         let items = charges.iter().map(item).collect();
-        Self::new(Owner::new(payer.identity), items, payer.policy.max_scopes())
+        Self::new(PayerDigest::new(payer.identity), items, payer.policy.max_scopes())
     }
 
     pub(super) fn uses_account_key(&self) -> bool {
@@ -243,7 +243,7 @@ impl Item {
         }
     }
 
-    fn put_counter(&self, bytes: &mut Vec<u8>, owner: Owner) {
+    fn put_counter(&self, bytes: &mut Vec<u8>, owner: PayerDigest) {
         let (kind, period) = match self.figures {
             Figures::Window { period, .. } if self.limit.unit == Unit::Calls => (1, period),
             Figures::Window { period, .. } => (2, period),
