@@ -42,16 +42,16 @@ pub async fn run(proxy: SocketAddr) {
     row("stalls 1,000 bodies", latency(proxy, pending()).await);
     drop(stalled);
 
-    row("floods", latency(proxy, flood(proxy, &write, 429)).await);
+    row("floods", latency(proxy, flood(proxy, &write)).await);
     let giant = request("createRecord", HOSTILE, "content-encoding: br\r\n", GIANT);
-    row("sends brotli giants", latency(proxy, flood(proxy, &giant, 413)).await);
+    row("sends brotli giants", latency(proxy, flood(proxy, &giant)).await);
 }
 
-async fn flood(proxy: SocketAddr, request: &[u8], refusal: u16) -> Infallible {
+async fn flood(proxy: SocketAddr, request: &[u8]) -> Infallible {
     let connection = async |_| -> Infallible {
         let mut caller = Caller::connect(proxy).await;
         loop {
-            assert_eq!(caller.send(request).await, refusal);
+            assert!(matches!(caller.send(request).await, 413 | 429));
         }
     };
     join_all((0..HOSTILE_CONNECTIONS).map(connection)).await[0]

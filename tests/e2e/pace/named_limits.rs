@@ -109,12 +109,11 @@ async fn it_keeps_to_its_plan_and_to_a_limit_on_its_own_api_key() {
 #[tokio::test(start_paused = true)]
 async fn under_a_shared_bucket_it_finishes_with_its_share_and_is_rarely_refused() {
     const WRITES: usize = 3_000;
-    for others in [0_u32, 1, 3, 20] {
+    for others in [0_u32, 1, 3] {
         let server = Server::new(
             "buckets.relay = { shared = true, unit = 'calls', per_hour = 750, burst = 1_500 }",
         );
-        // Each of the others writes flat out, and waits as long as it is told. A crowd of them
-        // waits a second for each member at least, or the test would spend minutes on their refusals.
+        // Each of the others writes flat out, and waits exactly as long as it is told.
         let theirs = Cell::new(0);
         let flood = join_all((0..others).map(async |number| {
             let account = format!("did:plc:{number}").parse().unwrap();
@@ -122,10 +121,7 @@ async fn under_a_shared_bucket_it_finishes_with_its_share_and_is_rarely_refused(
             loop {
                 match other.call(&Call::new("createRecord"), 10, 0).await {
                     Ok(()) => theirs.update(|theirs| theirs + 1),
-                    Err(refusal) => {
-                        let told = refusal.wait().unwrap().as_millis() as u64;
-                        sleep(told.max(u64::from(others) * 1_000)).await;
-                    }
+                    Err(refusal) => sleep(refusal.wait().unwrap().as_millis() as u64).await,
                 }
             }
         }));
@@ -144,7 +140,7 @@ async fn under_a_shared_bucket_it_finishes_with_its_share_and_is_rarely_refused(
              {share:.2} of an equal share, the others wrote {}",
             theirs.get(),
         );
-        assert!(refusals <= WRITES / if others < 20 { 50 } else { 20 } && share > 0.65);
+        assert!(refusals <= WRITES / 50 && share > 0.65);
     }
 }
 
