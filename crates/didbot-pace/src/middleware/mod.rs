@@ -208,9 +208,9 @@ impl Middleware for PaceMiddleware {
             }
             if status != StatusCode::TOO_MANY_REQUESTS {
                 let limits = response::rate_limits(headers, now);
-                let is_telling = !response::is_cached(headers, now, is_read)
-                    && !(status.is_server_error() && limits.is_empty());
-                slot.answer.limits = is_telling.then_some(limits);
+                let tells_nothing = response::is_cached(headers, now, is_read)
+                    || (status.is_server_error() && limits.is_empty());
+                slot.answer.limits = (!tells_nothing).then_some(limits);
                 return Ok(response);
             }
 
