@@ -30,6 +30,8 @@ const USERS: &[&str] = &["alice", "bob"];
 const PATHS: &[&str] =
     &["/xrpc/a.b.one1", "/xrpc/a.b.two2", "/v1/free", "/v2/free", "/login", "/notes"];
 
+type UserAndPath = (&'static str, &'static str);
+
 /// What becomes of the answer to a write that has landed.
 #[derive(Clone, Copy, Debug)]
 enum Fate {
@@ -43,8 +45,7 @@ enum Fate {
 
 #[derive(Clone, Debug)]
 struct Write {
-    /// Its user and its path.
-    key: (&'static str, &'static str),
+    key: UserAndPath,
     fate: Fate,
     sent: Vec<u64>,
     landed: u32,
@@ -56,7 +57,7 @@ struct RandomServer {
     dialect: u8,
     writes: Mutex<Vec<Write>>,
     /// The end of each fixed window, which admits two requests, and what is spent of it.
-    windows: Mutex<HashMap<(&'static str, &'static str), (u64, u64)>>,
+    windows: Mutex<HashMap<UserAndPath, (u64, u64)>>,
 }
 
 impl RandomServer {
