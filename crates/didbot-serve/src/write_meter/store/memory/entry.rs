@@ -177,11 +177,14 @@ impl Packed {
 
     fn unpack(&self, common: &Common) -> Counters {
         let mut counters = Counters::default();
-        counters.scopes.unscoped.extend([OPS, BYTES].map(|index| {
-            let (rate, bucket) = (self.rates(common)[index], self.bucket(index));
-            (common.limits[index].id, Counter::Bucket(BucketState { rate, bucket, history: None }))
-        }));
+        let counter = |index: usize| (common.limits[index].id, self.counter(common, index));
+        counters.scopes.unscoped.extend([OPS, BYTES].map(counter));
         counters
+    }
+
+    fn counter(&self, common: &Common, index: usize) -> Counter {
+        let (rate, bucket) = (self.rates(common)[index], self.bucket(index));
+        Counter::Bucket(BucketState { rate, bucket, history: None })
     }
 }
 
@@ -230,6 +233,22 @@ impl Counters {
         result
     }
 
+    /// Like [`Packed::after`], and keeps the result. Its other counters are left alone.
+    #[inline(never)]
+    pub(super) fn pay(
+        &mut self,
+        common: &Common,
+        rates: &Rates,
+        cost: Cost,
+        now: Micros,
+    ) -> Option<Packed> {
+        let after = self.packed_buckets(common)?.after(common, rates, cost, now)?;
+        for (index, (_, counter)) in self.scopes.unscoped[..NAMED].iter_mut().enumerate() {
+            *counter = after.counter(common, index);
+        }
+        Some(after)
+    }
+
     /// The figures at which something is spent of a bucket. They may be newer than those of a
     /// settlement or a debt, which must not bring theirs back.
     pub(super) fn figures_in_use(
@@ -261,12 +280,18 @@ impl Counters {
 
     /// The packed form of counters that were just unpacked, if they still have one.
     fn pack(&self, common: &Common) -> Option<Packed> {
-        let [(_, Counter::Bucket(ops)), (_, Counter::Bucket(bytes))] = &self.scopes.unscoped[..]
+        let has_no_more = self.scopes.unscoped.len() == NAMED && self.scopes.idle_at() == 0;
+        has_no_more.then(|| self.packed_buckets(common))?
+    }
+
+    /// Ops and bytes, if they have no history. Until a reset they are the first two counters.
+    fn packed_buckets(&self, common: &Common) -> Option<Packed> {
+        let [(_, Counter::Bucket(ops)), (_, Counter::Bucket(bytes)), ..] =
+            &self.scopes.unscoped[..]
         else {
             return None;
         };
-        let has_history = ops.history.is_some() || bytes.history.is_some() || self.resets > 0;
-        if has_history || self.scopes.idle_at() > 0 {
+        if ops.history.is_some() || bytes.history.is_some() || self.resets > 0 {
             return None;
         }
         Packed::new([ops.bucket, bytes.bucket], common.place_of(&[ops.rate, bytes.rate])?)

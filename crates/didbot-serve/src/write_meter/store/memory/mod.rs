@@ -41,7 +41,7 @@ impl Memory {
         Self { table: Table::new(common.clone(), &clock), common, secret, clock }
     }
 
-    /// Spends `cost` if the account is packed and can pay. `None` means that nothing was done.
+    /// Spends `cost` if ops and bytes have a packed form and can pay. `None` means nothing was done.
     #[inline(always)]
     pub(super) fn reserve_packed(
         &self,
@@ -49,10 +49,12 @@ impl Memory {
         rates: &[Rate; NAMED],
         cost: Cost,
     ) -> Option<Receipt> {
-        let (buckets, at) = self.table.update(key, |entry, now| {
-            let Entry::Packed(packed) = entry else { return None };
-            *packed = packed.after(&self.common, rates, cost, now)?;
-            Some((*packed, now))
+        let (buckets, at) = self.table.update(key, |entry, now| match entry {
+            Entry::Packed(packed) => {
+                *packed = packed.after(&self.common, rates, cost, now)?;
+                Some((*packed, now))
+            }
+            Entry::Unpacked(counters) => Some((counters.pay(&self.common, rates, cost, now)?, now)),
         })?;
         Some(self.receipt(key, at, Reserved::Packed { buckets, cost }))
     }
