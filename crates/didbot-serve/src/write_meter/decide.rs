@@ -53,6 +53,7 @@ pub(super) struct Decider {
 
 /// The config in force, and what follows from it. A call is decided by one from start to end.
 pub(super) struct Active {
+    /// It lacks `[accounts]`, which can be very large and is in the policy.
     pub(super) config: Config,
     pub(super) policy: Arc<Policy>,
     /// `[addresses]`, set or not.
@@ -107,7 +108,7 @@ impl Active {
             unknown_limit: Once::new(),
             missing_scopes: policy.limits().iter().map(|_| Once::new()).collect(),
             policy: policy.into(),
-            config,
+            config: Config { accounts: [].into(), ..config },
         })
     }
 

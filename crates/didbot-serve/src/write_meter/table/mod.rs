@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use dashmap::DashMap;
+use dashmap::{DashMap, mapref::one::RefMut};
 use didbot_budget::{Micros, SECOND};
 
 pub(super) use self::{
@@ -132,16 +132,22 @@ impl<E: Entry> Part<E> {
     /// Hands `change` an account's entry and the time. The entry is made if there is none.
     #[inline(always)]
     pub(super) fn update<R>(&self, key: Key, change: impl FnOnce(&mut E, Micros) -> R) -> R {
-        let mut entry = self.entries.entry(key).or_insert_with(|| {
+        // `entry` alone would grow a full map, even for a key that is in it.
+        let mut entry = self.entries.get_mut(&key).unwrap_or_else(|| self.insert(key));
+        // The clock is read under the lock. A thread that read it earlier and then stalled could
+        // find the entry dropped, and be given the refill since then a second time.
+        change(&mut entry, self.clock.now())
+    }
+
+    #[cold]
+    fn insert(&self, key: Key) -> RefMut<'_, Key, E> {
+        self.entries.entry(key).or_insert_with(|| {
             E::counted(1);
             if key.is_address() {
                 self.addresses.fetch_add(1, Relaxed);
             }
             E::default()
-        });
-        // The clock is read under the lock. A thread that read it earlier and then stalled could
-        // find the entry dropped, and be given the refill since then a second time.
-        change(&mut entry, self.clock.now())
+        })
     }
 
     /// Like [`update`](Self::update), but makes no entry.
@@ -258,6 +264,18 @@ mod tests {
         clock.advance(Duration::from_micros(1));
         calls(&table, key, PARTS);
         assert_eq!(table.len(), 1);
+    }
+
+    #[test]
+    fn a_known_key_never_grows_its_map() {
+        let (table, ..) = table_of_1000_idle_after_a_second();
+        for part in &table.parts {
+            let (capacity, entries) = (part.entries.capacity(), part.entries.iter());
+            for key in Vec::from_iter(entries.map(|entry| *entry.key())) {
+                part.update(key, |_, _| ());
+            }
+            assert_eq!(part.entries.capacity(), capacity);
+        }
     }
 
     #[test]
