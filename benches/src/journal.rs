@@ -109,7 +109,9 @@ fn replay(program: &Path, dir: &Path) -> serde_json::Value {
 
 fn load_page(admin: SocketAddr, path: &str) {
     let (mut stream, mut page) = (TcpStream::connect(admin).expect("it listens"), String::new());
-    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).expect("it reads");
+    stream
+        .write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes())
+        .expect("it reads");
     stream.read_to_string(&mut page).expect("it answers");
     assert!(page.contains("bot.example.com"));
 }

@@ -52,7 +52,8 @@ async fn send(config: &str, call: &Call, count: u64, is_paced: bool) -> (u64, Du
     let config = config.parse().expect("a config");
     let meter = WriteMeter::builder(&config).clock(Clock::tokio()).build().expect("a meter");
     let account = "did:plc:bench".parse().expect("an account");
-    let pacer = is_paced.then_some(Pacer::new(meter.budget(&account).await));
+    let pacer =
+        is_paced.then_some(Pacer::new(meter.budget(&account).await).on_wait(Duration::MAX, |_| ()));
     let (start, left, attempts) = (Instant::now(), Cell::new(count), Cell::new(0));
     let deliver = async || loop {
         let _slot = match &pacer {
