@@ -8,6 +8,7 @@ use std::{
         Arc, Once, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use arc_swap::{ArcSwap, Guard};
@@ -21,7 +22,9 @@ use super::{
     calls::CallLimiter,
     charge::{Charge, Identity, Payer},
     clock::Clock,
-    config::{self, AddressesSection, Config, ConfigError, Mode},
+    config::{
+        self, AddressesSection, Config, ConfigError, Headers, Mode, StoreSection, WritesSection,
+    },
     held::HeldCalls,
     observe::{Decision, Hook, Metrics, Observer},
     permit::Permit,
@@ -51,13 +54,17 @@ pub(super) struct Decider {
     pub(super) route_names: FrozenMap<Arc<str>, Arc<str>>,
 }
 
-/// The config in force, and what follows from it. A call is decided by one from start to end.
+/// What a meter needs of the config in force. A call is decided by one from start to end.
 pub(super) struct Active {
-    /// It lacks `[accounts]`, which can be very large and is in the policy.
-    pub(super) config: Config,
     pub(super) policy: Arc<Policy>,
+    pub(super) writes: WritesSection,
+    store: Option<StoreSection>,
+    mode: Mode,
+    pub(super) headers: Headers,
+    pub(super) body_timeout: Duration,
     /// `[addresses]`, set or not.
     pub(super) addresses: AddressesSection,
+    pub(super) has_addresses: bool,
     pub(super) largest_body: u64,
     pub(super) buffer_limits: BufferLimits,
     /// The default rates of ops and bytes, unless `[calls]` must be asked first.
@@ -87,7 +94,7 @@ impl Deref for ActiveRef<'_> {
 }
 
 impl Active {
-    fn new(config: Config) -> Result<Self, ConfigError> {
+    fn new(config: &Config) -> Result<Self, ConfigError> {
         let policy = config.policy()?;
         for warning in config.warnings(&policy).0 {
             tracing::warn!("{warning}");
@@ -97,6 +104,7 @@ impl Active {
         Ok(Self {
             buffer_limits: BufferLimits::new(config.limits.max_buffered_bytes, largest_read),
             addresses: config.addresses.clone().unwrap_or_default(),
+            has_addresses: config.addresses.is_some(),
             plain_rates: policy
                 .plans()
                 .defaults
@@ -108,13 +116,17 @@ impl Active {
             unknown_limit: Once::new(),
             missing_scopes: policy.limits().iter().map(|_| Once::new()).collect(),
             policy: policy.into(),
-            config: Config { accounts: [].into(), ..config },
+            writes: config.writes.clone(),
+            store: config.store.clone(),
+            mode: config.meter.mode,
+            headers: config.meter.headers,
+            body_timeout: config.limits.body_timeout.0,
         })
     }
 
     #[inline]
     pub(super) fn is_enforced(&self) -> bool {
-        self.config.meter.mode == Mode::Enforce
+        self.mode == Mode::Enforce
     }
 
     /// The figures of an account that has a plan, figures or an address from the host's code.
@@ -170,19 +182,14 @@ impl Active {
 impl Decider {
     /// With no `store_clock`, a remote store keeps its own time.
     pub(super) fn new(
-        config: Config,
+        config: &Config,
         clock: Clock,
         store_clock: Option<Clock>,
         hook: Option<Hook>,
     ) -> Result<Self, ConfigError> {
         let (active, secret) = (Active::new(config)?, Secret::random());
-        let store = Store::new(
-            &active.policy,
-            active.config.store.as_ref(),
-            secret,
-            clock.clone(),
-            store_clock,
-        )?;
+        let store =
+            Store::new(&active.policy, config.store.as_ref(), secret, clock.clone(), store_clock)?;
         Ok(Self {
             id: METERS_BUILT.fetch_add(1, Relaxed),
             first: active.into(),
@@ -207,11 +214,11 @@ impl Decider {
     }
 
     pub(super) fn reload(&self, config: &Config) -> Result<(), ConfigError> {
-        if config.store != self.active().config.store {
+        if config.store != self.active().store {
             let message = "a change of this section needs a restart; restart, or change it back";
             return Err(ConfigError::new("store", message));
         }
-        let active = Arc::new(Active::new(config.clone())?);
+        let active = Arc::new(Active::new(config)?);
         self.reloaded.get_or_init(|| ArcSwap::new(active.clone())).store(active);
         Ok(())
     }

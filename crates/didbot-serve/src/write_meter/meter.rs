@@ -231,7 +231,7 @@ impl fmt::Debug for WriteMeter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let active = self.0.active();
         f.debug_struct("WriteMeter")
-            .field("writes", &active.config.writes)
+            .field("writes", &active.writes)
             .field("is_enforced", &active.is_enforced())
             .finish_non_exhaustive()
     }
@@ -279,7 +279,7 @@ impl WriteMeterBuilder {
     /// Runs the startup checks, logs their warnings, and makes the meter.
     pub fn build(self) -> Result<WriteMeter, ConfigError> {
         let clock = self.clock.unwrap_or_else(Clock::monotonic);
-        Ok(WriteMeter(Arc::new(Decider::new(self.config, clock, self.store_clock, self.hook)?)))
+        Ok(WriteMeter(Arc::new(Decider::new(&self.config, clock, self.store_clock, self.hook)?)))
     }
 }
 

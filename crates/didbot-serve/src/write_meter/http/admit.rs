@@ -89,7 +89,7 @@ impl Admitter {
         if route.is_unlisted() {
             self.note_unlisted(active, request, true);
         }
-        let arriving = Arriving::stated(request, bytes, active.config.limits.body_timeout.0);
+        let arriving = Arriving::stated(request, bytes, active.body_timeout);
         let extensions = request.extensions();
         if let Some(arriving) = arriving {
             let upload = Upload::new(
@@ -158,7 +158,7 @@ impl Admitter {
         let Candidate { mut arriving, calls_left, .. } = candidate;
         admitted.calls_left = calls_left;
         if let (Ok(_), Some(bytes)) = (&outcome, length.streamed(route)) {
-            arriving = Arriving::stated(request, bytes, active.config.limits.body_timeout.0);
+            arriving = Arriving::stated(request, bytes, active.body_timeout);
         }
 
         let has_payer = account.is_some();
@@ -205,7 +205,7 @@ impl Admitter {
             }
             return Err(Cause::NoAccount);
         }
-        if route.is_unlisted() && active.config.addresses.is_none() {
+        if route.is_unlisted() && !active.has_addresses {
             return Ok(None);
         }
         let peer = address::peer(request.extensions()).ok_or(Cause::NoAddress);
@@ -273,7 +273,7 @@ impl Candidate<'_> {
 
     /// Sets the cost of `call` from its body, or from the start of one that will be streamed.
     async fn price(&mut self, reader @ (_, burst): Reader, call: &mut Call) -> Result<(), Cause> {
-        let (route, timeout) = (self.route, self.active.config.limits.body_timeout.0);
+        let (route, timeout) = (self.route, self.active.body_timeout);
         // Its caller may wait for an answer before it sends more, and no route says that it is unary.
         if route.is_unlisted() && request::is_grpc(self.request) {
             self.arriving = Some(Arriving::unstated(timeout));

@@ -50,7 +50,7 @@ impl WriteMeter {
         B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
         let active = self.0.active();
-        let (largest, time) = (active.largest_body, active.config.limits.body_timeout.0);
+        let (largest, time) = (active.largest_body, active.body_timeout);
         let stated = request.headers().get(CONTENT_LENGTH);
         let stated = stated.and_then(|length| length.to_str().ok()?.parse().ok());
         if stated.unwrap_or(request.body().size_hint().lower()) > largest {

@@ -69,8 +69,7 @@ pub(super) struct HeaderStyle {
 
 impl HeaderStyle {
     pub(super) fn new(active: &Active, request: &HeaderMap) -> Self {
-        let headers =
-            if active.is_enforced() { active.config.meter.headers } else { Headers::None };
+        let headers = if active.is_enforced() { active.headers } else { Headers::None };
         Self { headers, is_cross_origin: request.contains_key(ORIGIN) }
     }
 

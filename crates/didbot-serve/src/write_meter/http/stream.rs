@@ -124,7 +124,7 @@ impl Streamed {
             }
             let timer = self.timer.as_mut().filter(|_| polled.is_pending() || has_data);
             if timer.is_some_and(|timer| timer.poll_unpin(cx).is_ready()) {
-                self.cut_off(Cause::SlowBody(self.upload.active.config.limits.body_timeout.0))?;
+                self.cut_off(Cause::SlowBody(self.upload.active.body_timeout))?;
             }
             // Unwrapped, since `Body` wraps it again and extractors look only so deep for its cause.
             let Some(frame) = ready!(polled).transpose().map_err(Error::into_inner)? else {
